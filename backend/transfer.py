@@ -1,0 +1,24 @@
+"""Copies between host and device that wait as seldom as they can."""
+
+from collections.abc import Sequence
+
+import torch
+
+from neuron_hf.backend import DEVICE
+
+_NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}
+
+
+def upload(tensor: torch.Tensor) -> torch.Tensor:
+    """Send a host tensor without waiting. 64-bit values are narrowed here, since casting them there would sync."""
+    staged = tensor.to(_NARROWER.get(tensor.dtype, tensor.dtype), memory_format=torch.contiguous_format, copy=True)
+    return staged.to(DEVICE, non_blocking=True)
+
+
+def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Fetch any number of contiguous device tensors for the price of one wait. Gradients do not follow."""
+    copies = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
+    for copy, tensor in zip(copies, tensors, strict=True):
+        copy.copy_(tensor.detach(), non_blocking=True)
+    torch.accelerator.current_stream().synchronize()
+    return copies

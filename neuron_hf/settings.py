@@ -1,0 +1,34 @@
+"""Every environment variable that neuron-hf reads. Imported inside `import torch`, so it stays light."""
+
+import os
+
+VARIABLES = {
+    "NEURON_HF_EMULATE": "`1` provides the `neuron` device by emulation.",
+    "NEURON_HF_DISABLE": "`1` turns all adapters off and leaves the device; a comma-separated list turns off those named.",
+}
+
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("", "0", "false", "no", "off")
+
+
+def text(name: str, default: str = "") -> str:
+    if name not in VARIABLES:
+        raise KeyError(f"{name} is not declared in neuron_hf.settings.VARIABLES")
+    return os.environ.get(name, "").strip() or default
+
+
+def flag(name: str) -> bool:
+    value = text(name)
+    if value.lower() not in _TRUE + _FALSE:
+        raise ValueError(f"{name}={value!r} is not understood. Set it to 1 or 0.")
+    return value.lower() in _TRUE
+
+
+def disabled_adapters(known: set[str]) -> set[str]:
+    value = text("NEURON_HF_DISABLE")
+    if value.lower() in _TRUE + _FALSE:
+        return set(known) if value.lower() in _TRUE else set()
+    names = {name.strip() for name in value.split(",")} - {""}
+    if unknown := sorted(names - known):
+        raise ValueError(f"NEURON_HF_DISABLE names no adapter with {unknown}. Use 1, or some of {sorted(known)}.")
+    return names
