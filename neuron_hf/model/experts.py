@@ -1,0 +1,48 @@
+"""Mixture-of-experts layers on static shapes, with no sort, no sync and no dropped token.
+
+Each expert's tokens are laid in whole blocks, and every block is multiplied by its expert's weights. An expert wastes
+less than one block, so the block size bounds the waste at half of the routed work.
+"""
+
+from typing import Any
+
+import torch
+
+from neuron_hf.model.precision import compute_dtype
+
+
+def block_size(assignments: int, experts: int) -> int:
+    size = max(1, assignments // (2 * experts))
+    step = next(step for step in (128, 16, 1) if size >= step)
+    return size // step * step
+
+
+def blocked_experts(module: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """hidden is [tokens, width]; chosen and weights are [tokens, experts a token]."""
+    tokens, top_k = chosen.shape
+    experts, assignments = module.num_experts, tokens * top_k
+    size = block_size(assignments, experts)
+    blocks = (assignments + experts * (size - 1)) // size
+
+    def count(stop: int) -> torch.Tensor:
+        return torch.arange(stop, dtype=torch.int32, device=hidden.device)
+
+    takes = (chosen.reshape(-1, 1) == count(experts)).int()  # [assignments, experts]
+    queue = takes.cumsum(0, dtype=torch.int32)
+    blocks_of = (queue[-1] + size - 1) // size
+    ends = blocks_of.cumsum(0, dtype=torch.int32)
+    place = (takes * ((ends - blocks_of) * size + queue - 1)).sum(1, dtype=torch.int32)
+    owner = (count(blocks)[:, None] >= ends).sum(1, dtype=torch.int32).clamp(max=experts - 1)
+    source = place.new_zeros(blocks * size).scatter(0, place.long(), count(assignments) // top_k)
+
+    dtype = compute_dtype(hidden.dtype)
+
+    def project(rows: torch.Tensor, name: str) -> torch.Tensor:
+        weight = getattr(module, name).to(dtype).index_select(0, owner)
+        rows = torch.bmm(rows.to(dtype), weight if module.is_transposed else weight.transpose(1, 2))
+        return rows + getattr(module, f"{name}_bias").index_select(0, owner)[:, None] if module.has_bias else rows
+
+    rows = hidden.index_select(0, source).view(blocks, size, -1)
+    rows = project(module._apply_gate(project(rows, "gate_up_proj")), "down_proj")
+    routed = rows.flatten(0, 1).index_select(0, place).view(tokens, top_k, -1)
+    return (routed * weights[..., None]).sum(1).to(hidden.dtype)
