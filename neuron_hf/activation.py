@@ -1,10 +1,60 @@
-"""The `torch.backends` entry point. It runs inside every `import torch` of the environment."""
+"""The `torch.backends` entry point. It runs inside every `import torch` of the environment.
+
+An exception here would break `import torch` for programs that have nothing to do with us. So a fault is kept, and
+raised when a model or a training run is set up.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import NoReturn
+
+from neuron_hf import backend, imports, settings
+
+# A training run passes through one of these before it does any work.
+_GATES = {
+    "transformers.training_args": ("TrainingArguments", "__post_init__"),
+    "transformers.modeling_utils": ("PreTrainedModel", "__init__"),
+    "accelerate.state": ("PartialState", "__init__"),
+}
 
 
 def autoload() -> None:
-    from neuron_hf import backend
+    _keeping_faults(_start)
 
+
+def _start() -> None:
+    settings.flag("NEURON_HF_EMULATE")  # a misspelt value must not read as "off"
     if backend.start():
-        from neuron_hf.trainer_patches import registry
+        # AWS's entry point may come after ours, and `import torch_neuronx` may be what is importing torch.
+        watch = functools.partial(_keeping_faults, _watch)
+        imports.after_running_import("torch", lambda: imports.after_running_import("torch_neuronx", watch))
 
+
+def _watch() -> None:
+    from neuron_hf.trainer_patches import registry
+
+    try:
+        settings.disabled_adapters(set(registry.ADAPTERS))
+    except ValueError:
+        if backend.available():
+            raise
+    else:
         registry.watch_imports()
+
+
+def _keeping_faults(step: Callable[[], None]) -> None:
+    try:
+        step()
+    except Exception as fault:
+        for module in _GATES:
+            imports.when_imported(module, functools.partial(_close_gate, fault))
+
+
+def _close_gate(fault: Exception, module: ModuleType) -> None:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(f"neuron-hf could not start, and will not run on the CPU instead. {fault}") from fault
+
+    owner, method = _GATES[module.__name__]
+    if hasattr(module, owner):
+        setattr(getattr(module, owner), method, refuse)

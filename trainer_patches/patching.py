@@ -1,6 +1,7 @@
 """The one way in which adapters change upstream: wrap an attribute, and remember how to put it back."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -9,8 +10,9 @@ _INHERITED = object()
 
 
 def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
-    getattr(owner, name)  # a target that has moved must fail here, by name
-    before = vars(owner).get(name, _INHERITED)
+    before = getattr(owner, name)  # a target that has moved must fail here, by name
+    if hasattr(owner, "__dict__"):
+        before = vars(owner).get(name, _INHERITED)
     setattr(owner, name, value)
     if before is _INHERITED:
         undo.callback(delattr, owner, name)
@@ -19,11 +21,34 @@ def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], undo: ExitStack) -> None:
-    """Route calls of a function or plain method to `wrapper(original, *args, **kwargs)`."""
+    """Route calls of a function or method to `wrapper(original, *args, **kwargs)`, `self` or `cls` among the args."""
     original = getattr(owner, name)
+    declared = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
+    if isinstance(declared, (classmethod, staticmethod)):
+        original = declared.__func__
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    replace(owner, name, wrapped, undo)
+    redeclare: Any = type(declared) if isinstance(declared, (classmethod, staticmethod)) else None
+    replace(owner, name, redeclare(wrapped) if redeclare else wrapped, undo)
+
+
+def mentions(function: Callable[..., Any], word: str) -> bool:
+    """Whether a function uses a name, keyword or string. A probe for code that cannot run without a model or device."""
+    code = inspect.unwrap(function).__code__
+    constants = [item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,))]
+    return word in (*code.co_names, *constants)
+
+
+def own_class(module: Any, suffix: str) -> Any:
+    """The one public class that a module defines with such a name: `SFTConfig` in `sft_config`, for "Config"."""
+    found = [
+        value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and value.__module__ == module.__name__ and name.endswith(suffix) and name[0] != "_"
+    ]
+    if len(found) != 1:
+        raise AttributeError(f"{module.__name__} defines {len(found)} classes named *{suffix}, not one")
+    return found[0]

@@ -9,12 +9,38 @@ import importlib
 from types import ModuleType
 from typing import Literal, NamedTuple
 
-import wrapt
+from neuron_hf import backend, imports, log, settings
 
-from neuron_hf import backend, log, settings
+_GENERATING = ("grpo", "rloo", "distillation")
+_TRAINERS = ("sft", "dpo", "kto", "reward", *_GENERATING)
+
+
+def _trl(kind: str, *trainers: str) -> tuple[str, ...]:
+    return tuple(f"trl.trainer.{trainer}_{kind}" for trainer in trainers)
+
 
 # Adapter name: the upstream modules that it patches. Adapters of one module apply in this order.
-ADAPTERS: dict[str, tuple[str, ...]] = {}
+ADAPTERS: dict[str, tuple[str, ...]] = {
+    "padding": _trl("config", *_TRAINERS),
+    "vision_padding": _trl("trainer", "sft", "dpo", "kto"),
+    "prompt_padding": _trl("trainer", *_GENERATING),
+    "static_compile": ("accelerate.utils.dataclasses", "transformers.modeling_utils"),
+    "static_cache": ("transformers.cache_utils",),
+    "static_generation": ("transformers.generation.utils", *_trl("trainer", *_GENERATING)),
+    "activation_offloading": ("trl.models.activation_offloading",),
+    "portable_head": ("trl.trainer.utils", "trl.trainer.distillation_trainer"),
+    "env_report": ("trl.scripts.env",),
+    "peft_loading": ("peft.utils.save_and_load",),
+    "checkpoint_rng": ("transformers.trainer",),
+    "portable_checkpoints": ("transformers.trainer",),
+    "dataset_split": ("trl.scripts.utils",),
+    "device_map": ("transformers.modeling_utils", "trl.trainer.utils"),
+    "pipeline_device": ("transformers.pipelines.base",),
+    "compiled_models": ("peft.mapping_func", "peft.peft_model", "transformers.trainer", *_trl("trainer", *_TRAINERS)),
+    "gpu_arguments": ("transformers.training_args",),
+    "gpu_kernels": ("transformers.modeling_utils",),
+    "cuda_calls": ("transformers.modeling_utils",),
+}
 
 
 class Outcome(NamedTuple):
@@ -29,12 +55,13 @@ _undo = contextlib.ExitStack()
 def watch_imports() -> None:
     for name, targets in ADAPTERS.items():
         for target in targets:
-            wrapt.register_post_import_hook(functools.partial(_apply, name), target)
+            imports.when_imported(target.partition(".")[0], functools.partial(_report_if_moved, name, target))
+            imports.when_imported(target, functools.partial(_schedule, name))
 
 
 def usable(name: str) -> bool:
     """False if the adapter is turned off, or failed on any target imported so far."""
-    if name in settings.disabled_adapters(set(ADAPTERS)):
+    if _disabled(name):
         return False
     return not any(adapter == name and outcome.state == "failed" for (adapter, _), outcome in outcomes.items())
 
@@ -44,23 +71,39 @@ def undo_all() -> None:
     outcomes.clear()
 
 
+def _report_if_moved(name: str, target: str, package: ModuleType) -> None:
+    """The hook of a module that no longer exists never fires, so its absence has to be looked for."""
+    if not imports.submodule_exists(package, target) and backend.available():
+        outcomes[name, target] = _disabled(name) or _failed(name, target, "there is no such module")
+
+
+def _schedule(name: str, module: ModuleType) -> None:
+    # It may have been the adapter's own import that loaded the target.
+    imports.after_running_import(f"{__package__}.{name}", functools.partial(_apply, name, module))
+
+
 def _apply(name: str, module: ModuleType) -> None:
     if backend.available():
-        outcomes[name, module.__name__] = _attempt(name, module)
+        outcomes[name, module.__name__] = _disabled(name) or _attempt(name, module)
 
 
 def _attempt(name: str, module: ModuleType) -> Outcome:
-    if name in settings.disabled_adapters(set(ADAPTERS)):
-        return Outcome("disabled", "NEURON_HF_DISABLE")
     try:
         adapter = importlib.import_module(f"{__package__}.{name}")
         if not adapter.needed(module):
             return Outcome("not needed")
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo:  # a failure half-way leaves the target as it was
             adapter.apply(module, undo)
             _undo.enter_context(undo.pop_all())
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
-        log.warn_once(f"the adapter `{name}` does not fit this release of {module.__name__} and is off ({reason})")
-        return Outcome("failed", reason)
+        return _failed(name, module.__name__, f"{type(error).__name__}: {error}")
     return Outcome("applied")
+
+
+def _disabled(name: str) -> Outcome | None:
+    return Outcome("disabled", "NEURON_HF_DISABLE") if name in settings.disabled_adapters(set(ADAPTERS)) else None
+
+
+def _failed(name: str, target: str, reason: str) -> Outcome:
+    log.warn_once(f"the adapter `{name}` does not fit this release of {target} and is off there ({reason})")
+    return Outcome("failed", reason)

@@ -1,0 +1,50 @@
+"""Read `device_map="auto"`, "cuda" and GPU numbers as this process's core.
+
+Why: Accelerate cannot measure the device's free memory, so "auto" leaves the model on the CPU without a word.
+Remove when: Transformers places models on the device by itself. "cuda" will always need it.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from neuron_hf import log
+from neuron_hf.trainer_patches.patching import mentions, wrap
+from neuron_hf.trainer_patches.run_device import cpu_requested, names_a_gpu, own_core
+
+_TRL = "trl.trainer.utils"
+
+
+def needed(module: ModuleType) -> bool:
+    if module.__name__ == _TRL:
+        return mentions(module.create_model_from_path, "auto")
+    return not torch.cuda.is_available()
+
+
+def apply(module: ModuleType, undo: ExitStack) -> None:
+    if module.__name__ == _TRL:
+        wrap(module, "create_model_from_path", _create_model_from_path, undo)
+    else:
+        wrap(module, "check_and_set_device_map", _check_device_map, undo)
+
+
+def _create_model_from_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # TRL's default is "auto". The trainer places the model anyway, and under FSDP it may fit a core only once sharded.
+    return original(*args, **{"device_map": None} | kwargs)
+
+
+def _check_device_map(original: Callable[..., Any], device_map: Any) -> Any:
+    checked = original(device_map)  # None, the name of a strategy, or a place for each module
+    if checked is None or cpu_requested():
+        return checked
+    places = {"": 0} if isinstance(checked, str) else checked
+    if not any(map(names_a_gpu, places.values())):
+        return checked
+    core = own_core()
+    log.announce_once(f"device_map={device_map!r}: loading onto {core}")
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # loading from several threads has hung on Trainium
+    return {name: core if names_a_gpu(place) else place for name, place in places.items()}

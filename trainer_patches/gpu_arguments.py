@@ -1,0 +1,110 @@
+"""Meet each GPU-only training argument with an announced equivalent, or with an error that says what to use.
+
+Why: upstream fails on them late or obscurely, and with fp16 trains wrongly: fused Adam here ignores the loss scale.
+Remove when: each row of docs/from_gpus.md that names an argument works on the device.
+"""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from neuron_hf import log
+from neuron_hf.backend import DEVICE
+from neuron_hf.trainer_patches.patching import mentions, wrap
+
+_GPU_ADAMW = {"adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adamw_apex_fused"}
+_GPU_OPTIMIZER_MARKS = ("4bit", "8bit", "32bit", "bnb", "paged", "ademamix")
+_ASYNC_CONFIGS = {"AsyncGRPOConfig": "GRPO", "AsyncDistillationConfig": "Distillation"}
+
+
+def needed(module: ModuleType) -> bool:
+    return not mentions(module.TrainingArguments._validate_args, DEVICE)
+
+
+def apply(module: ModuleType, undo: ExitStack) -> None:
+    wrap(module.TrainingArguments, "__post_init__", _post_init, undo)
+
+
+def _post_init(original: Callable[..., None], args: Any) -> None:
+    if args.use_cpu or _accelerate_flag("ACCELERATE_USE_CPU"):
+        return original(args)
+    _refuse(args)
+    _substitute(args)
+    logger = logging.getLogger("transformers.training_args")
+    with ExitStack() as quiet:
+        logger.addFilter(_is_not_gpu_advice)
+        quiet.callback(logger.removeFilter, _is_not_gpu_advice)
+        return original(args)
+
+
+def _refuse(args: Any) -> None:
+    if args.deepspeed or _accelerate_flag("ACCELERATE_USE_DEEPSPEED"):
+        setting = "`deepspeed`" if args.deepspeed else "ACCELERATE_USE_DEEPSPEED, set by the Accelerate config,"
+        raise ValueError(f"{setting} does not run on {DEVICE}. Remove it, and shard the model with `fsdp=True`.")
+    for cls in type(args).__mro__:
+        if plain := _ASYNC_CONFIGS.get(cls.__name__):
+            raise ValueError(
+                f"Async{plain}Trainer needs a vLLM server on GPUs and does not run on {DEVICE}. "
+                f"Use {plain}Trainer with {plain}Config."
+            )
+    optimizer = _optimizer(args)
+    if optimizer not in _GPU_ADAMW and any(mark in optimizer for mark in _GPU_OPTIMIZER_MARKS):
+        raise ValueError(
+            f"optim={optimizer!r} needs the GPU kernels of bitsandbytes or TorchAO. "
+            'Use optim="adamw_torch_fused", or "adafactor" to save memory.'
+        )
+    if _colocates_vllm(args):
+        for name in ("generation_kwargs", "vllm_structured_outputs_regex"):
+            if getattr(args, name, None):  # `generate` would ignore what only vLLM understands
+                raise ValueError(
+                    f'vllm_mode="colocate" does not run on {DEVICE}, and `{name}` is written for vLLM. '
+                    "Set use_vllm=False, and give `generation_kwargs` as for Transformers' GenerationConfig."
+                )
+
+
+def _substitute(args: Any) -> None:
+    launched_in_fp16 = os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+    if not args.bf16 and (args.fp16 or launched_in_fp16):
+        _change(args, "fp16", "the device's optimizer has no loss scaling", fp16=False, bf16=True)
+    if args.fp16_full_eval and not args.bf16_full_eval:
+        _change(args, "fp16_full_eval", "flash attention has no fp16", fp16_full_eval=False, bf16_full_eval=True)
+    if args.tf32:
+        _change(args, "tf32", "it is a GPU format; fp32 products keep their full precision", tf32=False)
+    if args.use_liger_kernel:
+        _change(args, "use_liger_kernel", "Liger needs Triton; the maths is the same", use_liger_kernel=False)
+    if _optimizer(args) in _GPU_ADAMW:
+        reason = "it needs GPU kernels; the moments are now kept in full on the device"
+        _change(args, f"optim={_optimizer(args)!r}", reason, optim="adamw_torch_fused")
+    if args.torch_compile_backend in ("inductor", "cudagraphs"):
+        setting = f"torch_compile_backend={args.torch_compile_backend!r}"
+        _change(args, setting, "it has no code for the device", torch_compile_backend=DEVICE)
+    if args.ddp_backend == "nccl":
+        _change(args, "ddp_backend='nccl'", "the device has its own collectives", ddp_backend=None)
+    if _colocates_vllm(args):
+        _change(args, "colocated vLLM", "it needs a GPU; the model in training generates instead", use_vllm=False)
+
+
+def _change(args: Any, setting: str, reason: str, **values: Any) -> None:
+    vars(args).update(values)
+    replacement = ", ".join(f"{name}={value!r}" for name, value in values.items())
+    log.announce_once(f"{setting}: using {replacement} ({reason})")
+
+
+def _optimizer(args: Any) -> str:
+    return getattr(args.optim, "value", args.optim)
+
+
+def _colocates_vllm(args: Any) -> bool:
+    return getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
+
+
+def _accelerate_flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes", "on", "y", "t")
+
+
+def _is_not_gpu_advice(record: logging.LogRecord) -> bool:
+    """With `torch_compile=True`, Transformers warns of any device that is not a recent GPU."""
+    return "Ampere" not in record.getMessage()

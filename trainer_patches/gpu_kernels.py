@@ -1,0 +1,64 @@
+"""Meet a model's GPU-only kernels as it loads: SDPA stands in for FlashAttention, and bitsandbytes is refused.
+
+Why: upstream tells the user to install CUDA packages, or fetches them.
+Remove when: those libraries run on the device.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from neuron_hf import log
+from neuron_hf.backend import DEVICE
+from neuron_hf.trainer_patches.patching import wrap
+from neuron_hf.trainer_patches.run_device import cpu_requested
+
+_FLASH = re.compile(r"flash_attention_\d|flash-attn")  # the package, or a kernel from the Hub
+
+
+def needed(module: ModuleType) -> bool:
+    return not torch.cuda.is_available()
+
+
+def apply(module: ModuleType, undo: ExitStack) -> None:
+    wrap(module.PreTrainedModel, "_check_and_adjust_attn_implementation", _choose_attention, undo)
+    wrap(module, "get_hf_quantizer", _get_quantizer, undo)
+
+
+def _choose_attention(
+    original: Callable[..., str], model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any
+) -> str:
+    if not _FLASH.search(attn_implementation or "") or cpu_requested():
+        return original(model, attn_implementation, *args, **kwargs)
+    # FlashAttention applies a soft-cap, and SDPA would drop it. None picks SDPA wherever the model has it.
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    chosen = original(model, "eager" if capped else None, *args, **kwargs)
+    log.announce_once(f"attn_implementation={attn_implementation!r}: using {chosen!r} (the maths is the same)")
+    return chosen
+
+
+def _get_quantizer(original: Callable[..., Any], config: Any, quantization_config: Any, *args: Any, **kw: Any) -> Any:
+    if not cpu_requested():
+        stored = getattr(config, "quantization_config", None)
+        if _is_bitsandbytes(stored or getattr(config.get_text_config(decoder=True), "quantization_config", None)):
+            raise ValueError(
+                f"This checkpoint is quantized with bitsandbytes, which does not run on {DEVICE}. "
+                'Load the original checkpoint with dtype="bfloat16".'
+            )
+        if _is_bitsandbytes(quantization_config):
+            raise ValueError(
+                f"bitsandbytes (`load_in_4bit`, `load_in_8bit`) does not run on {DEVICE}. Remove `quantization_config` "
+                'and load with dtype="bfloat16". LoRA works as it is; `fsdp=True` shards a model too large for a core.'
+            )
+    return original(config, quantization_config, *args, **kw)
+
+
+def _is_bitsandbytes(quantization: Any) -> bool:
+    fields = quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
+    return bool(
+        fields.get("quant_method") == "bitsandbytes" or fields.get("load_in_4bit") or fields.get("load_in_8bit")
+    )
