@@ -4,6 +4,7 @@ import os
 
 VARIABLES = {
     "NEURON_HF_EMULATE": "`1` provides the `neuron` device by emulation.",
+    "NEURON_HF_EMULATE_MEMORY_GIB": "The memory of an emulated core, 24 by default. Fractions are allowed.",
     "NEURON_HF_DISABLE": "`1` turns all adapters off and leaves the device; a comma-separated list turns off those named.",
 }
 

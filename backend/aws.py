@@ -1,0 +1,123 @@
+"""AWS's torch-neuronx behind the interface of `backend`. Its statistics are in beta, so any of them may be missing."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from typing import Any
+
+from neuron_hf.backend import DEVICE, Counters, Description, Program, Source
+
+PACKAGE = "torch_neuronx"
+DISTRIBUTIONS = ("torch-neuronx", "neuronx-cc", "nki")
+_METRICS_SWITCH = "TORCH_NEURONX_METRICS_ENABLED"
+_CHIP_BY_GIB = {32: "trn1", 96: "trn2", 144: "trn3"}  # neuron-ls does not name the chip
+
+
+def installed() -> bool:
+    """The XLA-based torch-neuronx and PyPI's placeholder have the same name, but add no device to PyTorch."""
+    if importlib.util.find_spec(PACKAGE) is None:
+        return False
+    from importlib import metadata
+
+    return any(entry.module.partition(".")[0] == PACKAGE for entry in metadata.entry_points(group="torch.backends"))
+
+
+def start() -> bool:
+    if not installed():
+        return False
+    os.environ.setdefault(_METRICS_SWITCH, "1")
+    return True
+
+
+def available() -> bool:
+    import torch
+
+    return hasattr(torch, DEVICE) and bool(getattr(torch, DEVICE).is_available())
+
+
+def describe() -> Description:
+    import torch
+
+    chips = _list_chips()
+    cores = sum(len(chip.get("neuroncore_ids", ())) for chip in chips)
+    if not cores and available():
+        cores = getattr(torch, DEVICE).device_count()
+    gib = round(chips[0].get("memory_size", 0) / 2**30) if chips else 0
+    return Description(False, _CHIP_BY_GIB.get(gib, "unknown"), cores, _versions())
+
+
+def counters() -> Counters:
+    metrics = _metrics()
+    if metrics is None:
+        return Counters()
+
+    def count(name: str) -> int:
+        return metrics.get_counter_value(f"CompilationCache.{name}") or 0  # None until it first counts
+
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    graphs = dynamo.counters.get(DEVICE, {}).get("compiled_graphs", 0) if dynamo else 0
+    new = count("InMemoryMisses")
+    return Counters(
+        programs=new, graphs=graphs, launches=new + count("InMemoryHits"), disk_hits=count("PersistentHits")
+    )
+
+
+def programs() -> list[Program]:
+    """torch-neuronx shows only a hash of each program."""
+    return []
+
+
+def record_sources(enabled: bool) -> None:
+    """torch-neuronx has no hook for it."""
+
+
+def sources() -> list[Source]:
+    return []
+
+
+def _metrics() -> Any:
+    """None unless it is there and counting."""
+    metrics = _find_metrics() if PACKAGE in sys.modules else None
+    return metrics if metrics is not None and metrics.is_enabled() else None
+
+
+@functools.cache
+def _find_metrics() -> Any:
+    try:
+        metrics = importlib.import_module(f"{PACKAGE}.metrics")
+    except ImportError:
+        return None
+    if not all(hasattr(metrics, name) for name in ("is_enabled", "set_enabled", "get_counter_value")):
+        return None
+    if os.environ.get(_METRICS_SWITCH) == "1":  # torch-neuronx may have read the variable before `start` set it
+        metrics.set_enabled(True)
+    return metrics
+
+
+def _list_chips() -> list[dict[str, Any]]:
+    """Asking the runtime would claim every core."""
+    import json
+    import shutil
+    import subprocess
+
+    tool = shutil.which("neuron-ls") or shutil.which("neuron-ls", path="/opt/aws/neuron/bin")
+    if tool is None:
+        return []
+    try:
+        chips = json.loads(subprocess.run([tool, "-j"], capture_output=True, check=True, timeout=30).stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+    return [chip for chip in chips if isinstance(chip, dict)] if isinstance(chips, list) else []
+
+
+def _versions() -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {}
+    for name in DISTRIBUTIONS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,126 @@
+"""`torch.compile(backend="neuron")`: static shapes only, one program for each graph, one launch for each call."""
+
+import functools
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from neuron_hf.backend import DEVICE
+from neuron_hf.backend.emulator import ledger, metrics
+from neuron_hf.backend.emulator.calls import operand_of
+from neuron_hf.backend.emulator.mutations import restore_mutations
+from neuron_hf.backend.emulator.native import core
+
+DYNAMIC_SHAPES = "Dynamic shapes detected in the model, but torch-neuronx requires static shapes"
+_logger = logging.getLogger("torch_neuronx")
+
+
+def register() -> None:
+    torch._dynamo.register_backend(compile_graph, name=DEVICE)
+
+
+def compile_graph(
+    graph: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None, **_: Any
+) -> Callable[..., Any]:
+    from torch._dynamo.backends.common import aot_autograd
+
+    if mode not in (None, "default"):
+        _logger.warning("The neuron backend ignores torch.compile(mode=%r).", mode)
+    _refuse_symbols(graph, "example_value")
+    lower = functools.partial(_lower, (options or {}).get("model_name", "model"))
+    return aot_autograd(
+        fw_compiler=functools.partial(lower, "forward"),
+        bw_compiler=lambda *args: lower("backward", *args),  # Dynamo wraps this one, and wants a plain function
+        inference_compiler=functools.partial(lower, "inference"),
+        keep_inference_input_mutations=True,
+    )(graph, inputs)
+
+
+def _lower(model: str, direction: str, graph: fx.GraphModule, inputs: list[Any]) -> Callable[[list[Any]], Any]:
+    _refuse_symbols(graph, "val")
+    operations = [node for node in graph.graph.nodes if node.op == "call_function"]
+    known = len(ledger.entries)
+    entry = ledger.program("graph", direction, f"{len(operations)} ops, content {_content(graph)}")
+    torch._dynamo.utils.counters[DEVICE]["compiled_graphs"] += 1
+    if len(ledger.entries) > known:
+        collectives = any("c10d" in str(node.target) for node in operations)
+        record = metrics.GraphRecord(entry.digest, direction, model, collectives, len(operations), time.time())
+        metrics.graph_records.append(record)
+
+    restore_mutations(graph.graph)
+    # Generated code drops each value after its last use. Boxed, it also empties the list that holds the inputs.
+    graph.graph.set_codegen(fx.graph._BoxedCodeGen())
+    graph.recompile()
+    return _Launcher(graph, entry)
+
+
+class _Launcher:
+    def __init__(self, graph: fx.GraphModule, entry: ledger.Entry) -> None:
+        self._graph = graph
+        self._entry = entry
+        self._boxed_call = True  # on the instance, where the wrappers that AOTAutograd adds copy it from
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        before = None if self._entry.work else ledger.work_so_far()
+        ledger.launch(self._entry)
+        core.nest_graph(1)
+        try:
+            outputs = self._graph.forward(inputs)
+        finally:
+            core.nest_graph(-1)
+        if before is not None:
+            self._entry.work = {name: total - before.get(name, 0) for name, total in ledger.work_so_far().items()}
+        return outputs
+
+
+def _refuse_symbols(graph: fx.GraphModule, example: str) -> None:
+    from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+    for node in graph.graph.nodes:
+        for value in pytree.tree_leaves(node.meta.get(example)):
+            if isinstance(value, torch.Tensor | torch.SymInt) and has_free_symbols(value):
+                shape = tuple(value.shape) if isinstance(value, torch.Tensor) else value
+                raise RuntimeError(f"{DYNAMIC_SHAPES}: {node.name} is {shape}. Compile with dynamic=False.")
+
+
+def _content(graph: fx.GraphModule) -> str:
+    """A digest of what the compiler would see. Names, and the index of the core, are no part of it."""
+    places = {node: place for place, node in enumerate(graph.graph.nodes)}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return f"%{places[value]}"
+        return value.type if isinstance(value, torch.device) else value
+
+    digest = hashlib.sha256()
+    for node in places:
+        if node.op == "placeholder":
+            example = node.meta.get("val")
+            part: Any = operand_of(example)[:2] if isinstance(example, torch.Tensor) else type(example)
+        elif node.op == "get_attr":
+            part = _constant(functools.reduce(getattr, node.target.split("."), graph))
+        else:
+            target = node.target if isinstance(node.target, str | torch._ops.OpOverload) else node.target.__name__
+            part = str(target), fx.node.map_aggregate((node.args, node.kwargs), plain)
+        digest.update(repr(part).encode())
+    return digest.hexdigest()[:16]
+
+
+def _constant(value: Any) -> Any:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    if isinstance(value, fx.GraphModule):
+        return _content(value)
+    if not isinstance(value, torch.Tensor):
+        return type(value)
+    if isinstance(value, torch._subclasses.FakeTensor):
+        return operand_of(value)
+    with _disable_current_modes():
+        return operand_of(value), core.host_alias(value).tolist()

@@ -1,0 +1,63 @@
+"""Memory statistics, as `torch.neuron.memory` offers them. There are no pools, so reserved equals allocated."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from neuron_hf.backend.emulator.device import Spec, index_of
+from neuron_hf.backend.emulator.native import core
+
+
+def memory_stats(device: Spec = None) -> dict[str, int]:
+    return torch.accelerator.memory_stats(index_of(device))
+
+
+def memory_stats_as_nested_dict(device: Spec = None) -> dict[str, Any]:
+    return torch._C._accelerator_getDeviceStats(index_of(device)) if core.started() else {}
+
+
+def peak_memory_stats(device: Spec = None) -> dict[str, int]:
+    return {name: value for name, value in memory_stats(device).items() if name.endswith(".peak")}
+
+
+def memory_allocated(device: Spec = None) -> int:
+    return _allocated(device, "current")
+
+
+def max_memory_allocated(device: Spec = None) -> int:
+    return _allocated(device, "peak")
+
+
+memory_reserved = memory_allocated
+max_memory_reserved = max_memory_allocated
+
+
+def memory_summary(device: Spec = None, abbreviated: bool = False) -> str:
+    now, peak = memory_allocated(device) / 2**20, max_memory_allocated(device) / 2**20
+    return f"neuron:{index_of(device)} (emulated): {now:.1f} MiB allocated, {peak:.1f} MiB at the peak"
+
+
+def reset_peak_memory_stats(device: Spec = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(index_of(device))
+
+
+def reset_accumulated_memory_stats(device: Spec = None) -> None:
+    torch.accelerator.reset_accumulated_memory_stats(index_of(device))
+
+
+def empty_cache() -> None:
+    if core.started():
+        core.wait("empty_cache")
+
+
+def _not_modelled(*args: object, **kwargs: object) -> NoReturn:
+    raise NotImplementedError("The Neuron emulator has no memory pools and keeps no history. Use memory_stats().")
+
+
+segment_pool_analysis = segment_pool_analysis_summary = _not_modelled
+_record_memory_history = _snapshot = _dump_snapshot = _not_modelled
+
+
+def _allocated(device: Spec, figure: str) -> int:
+    stats = memory_stats_as_nested_dict(device)
+    return stats["allocated_bytes"]["all"][figure] if stats else 0
