@@ -26,6 +26,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "prompt_padding": _trl("trainer", *_GENERATING),
     "static_compile": ("accelerate.utils.dataclasses", "transformers.modeling_utils"),
     "static_cache": ("transformers.cache_utils",),
+    "generation": ("transformers.generation.utils",),  # inside the next, to see the autocast that it opens
     "static_generation": ("transformers.generation.utils", *_trl("trainer", *_GENERATING)),
     "activation_offloading": ("trl.models.activation_offloading",),
     "portable_head": ("trl.trainer.utils", "trl.trainer.distillation_trainer"),

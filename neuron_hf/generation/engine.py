@@ -1,0 +1,195 @@
+"""The engine of one model: it keeps the plan, warms it up, and runs rounds of schedule, decode and record."""
+
+import copy
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from neuron_hf import log
+from neuron_hf.backend import DEVICE
+from neuron_hf.generation.options import Options, read_options
+from neuron_hf.generation.plan import MOST_SLOTS, Plan, make_plan, with_headroom
+from neuron_hf.generation.replica import check_replicable
+from neuron_hf.generation.runner import Runner, cache_layout, open_runner
+from neuron_hf.generation.sampler import Sampling
+from neuron_hf.generation.scheduler import Request, Scheduler
+from neuron_hf.generation.transcript import Transcript
+from neuron_hf.model import noise
+from neuron_hf.model.architecture import Unsupported, examine
+
+_CACHE_SHARE = 0.25  # of the device's memory; the rest is for weights, gradients and optimizer states
+_RANK_STRIDE = 0x9E3779B1  # odd, so no two ranks share a seed
+_engines: "weakref.WeakKeyDictionary[Any, Engine]" = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Usage:
+    """Totals over an engine's rounds, warm-up aside."""
+
+    tokens: int = 0
+    steps: int = 0
+    slot_steps: int = 0
+
+
+def engine_for(model: Any) -> "Engine":
+    """`model` is a Transformers causal LM, from under any PEFT or distributed wrapper. Raises `Unsupported`."""
+    _check_model(model)
+    if model not in _engines:
+        _engines[model] = Engine(model)
+    return _engines[model]
+
+
+class Engine:
+    """It holds no tensor and no module between rounds."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)
+        self.plan: Plan | None = None
+        self.usage = Usage()
+        self._rows = 0
+        self._rounds = 1
+        self._dtype: torch.dtype | None = None  # set by `prepare`, which also fixes the rows
+        self._warm: set[tuple[Any, ...]] = set()
+
+    def prepare(
+        self, generation_config: Any, *, rows: int, longest_prompt: int, dtype: torch.dtype, steps: int = 1
+    ) -> list[Callable[[], None]]:
+        """Plan for `steps` calls of `generate` with this config, and return the jobs that compile every program."""
+        if min(rows, longest_prompt, steps) < 1:
+            raise ValueError(f"rows ({rows}), longest_prompt ({longest_prompt}) and steps ({steps}) must be positive.")
+        config = copy.deepcopy(generation_config)
+        config.stop_strings = None  # they need the call's tokenizer, and select no program
+        one_token = torch.zeros(1, 1, dtype=torch.long)
+        try:
+            options = read_options(self._model(), one_token, config, attention_mask=one_token + 1)
+        except Unsupported:
+            return []
+        self._rows, self._rounds, self._dtype = rows * len(options.prompts), steps, dtype
+        autocast = self._autocast(None)
+        self.plan = self._make_plan(longest_prompt + options.new_tokens, options.new_tokens, autocast)
+        return self._warm_up_jobs(self.plan, options.sampling, autocast, logprobs=False)
+
+    def generate(self, options: Options, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The prompts and their completions, on the host, as stock `generate` lays them out."""
+        positions = self._absolute_positions()
+        limits = [min(options.new_tokens, positions - len(prompt) + 1) for prompt in options.prompts]
+        too_long = ValueError(
+            f"The model has {positions} positions, and a prompt with its completion needs more. "
+            "Shorten the prompt, or lower `max_new_tokens`."
+        )
+        if min(limits) < 1:
+            raise too_long
+        requests = [Request(prompt, limit) for prompt, limit in zip(options.prompts, limits, strict=True)]
+        transcript = Transcript(options, requests)
+        self.run(requests, options.sampling, options.stop_tokens, dtype=dtype, after_burst=transcript.advance)
+        sequences = transcript.close()
+        if not transcript.complete:
+            raise too_long
+        return sequences
+
+    def run(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        stop_tokens: Collection[int] = (),
+        *,
+        dtype: torch.dtype | None = None,
+        logprobs: bool = False,
+        after_burst: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Fill in each request's tokens. `dtype` is the compute dtype, unless `prepare` has fixed one."""
+        autocast = self._autocast(dtype)
+        plan = self._plan_covering(requests, autocast)
+        for job in self._warm_up_jobs(plan, sampling, autocast, logprobs):
+            job()
+        if sampling.temperature is not None:
+            for request, seed in zip(requests, _seeds(len(requests)), strict=True):
+                request.seed = seed
+        scheduler = Scheduler(plan, requests, stop_tokens)
+        with self._open(plan, sampling, autocast, logprobs) as runner:
+            while self._burst(scheduler, runner):
+                after_burst()
+        self.usage.tokens += sum(len(request.tokens) for request in requests)
+
+    def _burst(self, scheduler: Scheduler, runner: Runner) -> bool:
+        for slot, request in scheduler.admit():
+            runner.load(slot, request.prompt)
+        if not scheduler.running:
+            return False
+        for source, target in scheduler.narrow():
+            runner.move(source, target)
+        contexts = scheduler.contexts()
+        scheduler.record(*runner.decode(scheduler.slots, contexts))
+        self.usage.steps += len(contexts)
+        self.usage.slot_steps += len(contexts) * len(scheduler.slots)
+        return True
+
+    def _plan_covering(self, requests: Sequence[Request], autocast: torch.dtype | None) -> Plan:
+        length = max(len(request.prompt) + request.limit for request in requests)
+        rows = self._rows if self._dtype else max(self._rows, min(MOST_SLOTS, with_headroom(len(requests))))
+        if self.plan is None or length > self.plan.capacity or rows > self._rows:
+            self._rows = rows
+            length = max(with_headroom(length), self.plan.capacity if self.plan else 0)
+            self.plan = self._make_plan(length, max(request.limit for request in requests), autocast)
+            log.announce(f"compiling generation for {self.plan}")
+        return self.plan
+
+    def _make_plan(self, length: int, new_tokens: int, autocast: torch.dtype | None) -> Plan:
+        memory = getattr(torch, DEVICE).get_device_properties().total_memory or sys.maxsize  # 0 if it is unknown
+        cache_tokens = int(memory * _CACHE_SHARE) // cache_layout(examine(self._model()), autocast).bytes_a_token
+        length = min(length, self._absolute_positions() + 1)
+        return make_plan(
+            rows=self._rows, length=length, new_tokens=new_tokens, rounds=self._rounds, cache_tokens=cache_tokens
+        )
+
+    def _warm_up_jobs(
+        self, plan: Plan, sampling: Sampling, autocast: torch.dtype | None, logprobs: bool
+    ) -> list[Callable[[], None]]:
+        """One job for each shape that has not run yet. A width of 0 stands for prefill."""
+
+        def job(width: int, context: int) -> None:
+            with self._open(plan, sampling, autocast, logprobs) as runner:
+                if width:
+                    runner.decode([None] * width, [context])
+                else:
+                    runner.prefill([0], 0, context)
+                    runner.load(0, (0,))
+            self._warm.add((*setting, width, context))
+
+        setting = (plan, sampling.program, autocast, logprobs)
+        shapes = [(width, context) for width in (0, *plan.widths) for context in plan.contexts]
+        return [functools.partial(job, *shape) for shape in shapes if (*setting, *shape) not in self._warm]
+
+    def _open(self, plan: Plan, sampling: Sampling, autocast: torch.dtype | None, logprobs: bool) -> Any:
+        model = self._model()
+        return open_runner(model, examine(model), plan, sampling, autocast, logprobs)
+
+    def _autocast(self, dtype: torch.dtype | None) -> torch.dtype | None:
+        """None runs each weight in its own dtype."""
+        dtype = self._dtype or dtype
+        return None if dtype == torch.float32 else dtype
+
+    def _absolute_positions(self) -> int:
+        architecture = examine(self._model())
+        return architecture.config.max_position_embeddings if architecture.rotary is None else sys.maxsize
+
+
+def _check_model(model: Any) -> None:
+    examine(model)
+    if model.get_output_embeddings() is None:
+        raise Unsupported(f"{type(model).__name__} has no language-model head")
+    if any(weight.device.type != DEVICE for weight in model.parameters()):
+        raise Unsupported(f"some of the model's weights are not on `{DEVICE}`")
+    check_replicable(model)
+
+
+def _seeds(count: int) -> list[tuple[int, int]]:
+    """Ranks draw differently even where a script has seeded them alike."""
+    offset = _RANK_STRIDE * (dist.get_rank() if dist.is_initialized() else 0)
+    return [((first + offset + 2**31) % 2**32 - 2**31, second) for first, second in noise.draw_seeds(count).tolist()]

@@ -1,0 +1,149 @@
+"""Read a `generate` call as stock would: Transformers merges the settings, checks them and names the processors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers as hf
+from transformers.generation import GenerationMode
+
+from neuron_hf.generation.sampler import Sampling
+from neuron_hf.model.architecture import Unsupported
+
+_HONOURED = (
+    "max_length max_new_tokens min_length min_new_tokens max_time stop_strings do_sample temperature top_k top_p min_p "
+    "repetition_penalty suppress_tokens num_return_sequences pad_token_id bos_token_id eos_token_id"
+)
+# These choose how stock computes, or belong to a mode that another option would have to select.
+_WITHOUT_EFFECT = (
+    "use_cache cache_implementation max_cache_len prefill_chunk_size compile_config disable_compile early_stopping "
+    "length_penalty decoder_start_token_id continuous_batching_config transformers_version"
+)
+_KNOWN = frozenset(f"{_HONOURED} {_WITHOUT_EFFECT}".split())
+_EXACT_CACHES = (None, "dynamic", "static", "sliding_window", "hybrid", "hybrid_chunked")
+# They need no scores and work on the host. A user's own may compare with tensors on the device.
+_HOST_CRITERIA = (hf.MaxLengthCriteria, hf.MaxTimeCriteria, hf.EosTokenCriteria, hf.StopStringCriteria)
+
+
+@dataclass(frozen=True)
+class Options:
+    ids: torch.Tensor  # [rows, width] on the host, left-padded; a prompt is repeated for each sequence to return
+    prompts: list[tuple[int, ...]]
+    new_tokens: int
+    sampling: Sampling
+    criteria: Any
+    stop_tokens: frozenset[int]
+    pad_token: int | None
+    streamer: Any
+
+
+def read_options(
+    model: Any,
+    inputs: torch.Tensor | None = None,
+    generation_config: Any = None,
+    *,
+    stopping_criteria: Any = None,
+    streamer: Any = None,
+    tokenizer: Any = None,
+    **kwargs: Any,
+) -> Options:
+    """Takes the arguments of `generate`, by name and with tensors on the host. Raises `Unsupported`."""
+    sources = (generation_config, model.generation_config)
+    defaults = {
+        f"has_default_{name}": kwargs.get(name) is None and all(getattr(each, name, None) is None for each in sources)
+        for name in ("max_length", "min_length")
+    }
+    config, unused = model._prepare_generation_config(generation_config, **kwargs)
+    ids = unused.pop("input_ids", None) if inputs is None else inputs
+    mask = unused.pop("attention_mask", None)
+    _check_arguments(unused)
+    _check_config(config)
+    if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
+        raise Unsupported("the input is not a batch of token ids")
+
+    model._prepare_special_tokens(config, mask is not None, device="cpu", batch_size=len(ids))
+    if mask is None:
+        mask = model._prepare_attention_mask_for_generation(ids, config, {})
+    prompts = _unpadded(ids, mask, model.get_input_embeddings().weight.shape[0])
+    width = ids.shape[1]
+    config = model._prepare_generated_length(
+        config, **defaults, model_input_name="input_ids", input_ids_length=width, inputs_tensor=ids
+    )
+    model._validate_generated_length(config, width, defaults["has_default_max_length"])
+
+    criteria = model._get_stopping_criteria(config, stopping_criteria or hf.StoppingCriteriaList(), tokenizer)
+    if foreign := [type(criterion).__name__ for criterion in criteria if type(criterion) not in _HOST_CRITERIA]:
+        raise Unsupported(f"the engine lacks the stopping criterion {foreign[0]}")
+    processors = model._get_logits_processor(config, width, ids, device="cpu", model_kwargs={})
+    stops = (criterion.eos_token_id for criterion in criteria if isinstance(criterion, hf.EosTokenCriteria))
+    return Options(
+        ids=ids.long().repeat_interleave(config.num_return_sequences, dim=0),
+        prompts=[prompt for prompt in prompts for _ in range(config.num_return_sequences)],
+        new_tokens=max(1, criteria.max_length - width),
+        sampling=_sampling(processors, config.do_sample, width),
+        criteria=criteria,
+        stop_tokens=frozenset(token for tokens in stops for token in tokens.flatten().tolist()),
+        pad_token=None if config._pad_token_tensor is None else int(config._pad_token_tensor),
+        streamer=streamer,
+    )
+
+
+def _check_arguments(unused: dict[str, Any]) -> None:
+    for name, value in unused.items():
+        is_empty = value is None or (isinstance(value, list) and not value)
+        if not is_empty and not (name == "synced_gpus" and value is False):
+            raise Unsupported(f"the engine lacks the argument `{name}`")
+
+
+def _check_config(config: Any) -> None:
+    """Options are let in by name, so one that a later release adds is never ignored."""
+    defaults = config._get_default_generation_params()
+    for name in vars(hf.GenerationConfig()):
+        value = getattr(config, name, None)
+        is_set = value is not None and value is not False and value != defaults.get(name)
+        if is_set and name not in _KNOWN and not name.startswith("_"):
+            raise Unsupported(f"the engine lacks the option `{name}`")
+    if config.cache_implementation not in _EXACT_CACHES:
+        raise Unsupported(f"the engine lacks the `{config.cache_implementation}` cache")
+    if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        raise Unsupported(f"the engine lacks the mode `{mode.value}`")
+
+
+def _unpadded(ids: torch.Tensor, mask: torch.Tensor, vocabulary: int) -> list[tuple[int, ...]]:
+    if mask.shape != ids.shape:
+        raise Unsupported("the attention mask has another shape than the ids")
+    real = mask != 0
+    if not real[:, -1].all() or (real[:, :-1] & ~real[:, 1:]).any():
+        raise Unsupported("the prompts are not padded on the left")
+    if (outside := ids[real & ((ids < 0) | (ids >= vocabulary))]).numel():
+        raise ValueError(
+            f"The prompt holds the token id {int(outside[0])}, but the model has {vocabulary} embeddings. "
+            "Use the model's own tokenizer, or call `resize_token_embeddings`."
+        )
+    return [tuple(row[-length:]) for row, length in zip(ids.tolist(), real.sum(1).tolist(), strict=True)]
+
+
+def _sampling(processors: list[Any], samples: bool, width: int) -> Sampling:
+    """`sampler.choose` applies these in stock's order."""
+    found: dict[str, Any] = {"temperature": 1.0 if samples else None}
+    for processor in processors:
+        match processor:
+            case hf.TemperatureLogitsWarper(temperature=value):
+                found["temperature"] = value
+            case hf.TopKLogitsWarper(top_k=value):
+                found["top_k"] = value
+            case hf.TopPLogitsWarper(top_p=value):
+                found["top_p"] = value
+            case hf.MinPLogitsWarper(min_p=value):
+                found["min_p"] = value
+            case hf.RepetitionPenaltyLogitsProcessor(penalty=value):
+                found["repetition_penalty"] = value
+            case hf.SuppressTokensLogitsProcessor(suppress_tokens=tokens):
+                found["suppressed"] = tuple(tokens.tolist())
+            case hf.MinLengthLogitsProcessor(min_length=length, eos_token_id=tokens):
+                found |= {"delayed": tuple(tokens.tolist()), "delay": length - width}
+            case hf.MinNewTokensLengthLogitsProcessor(min_new_tokens=length, eos_token_id=tokens):
+                found |= {"delayed": tuple(tokens.tolist()), "delay": length}
+            case _:
+                raise Unsupported(f"the engine lacks {type(processor).__name__}")
+    return Sampling(**found)

@@ -1,0 +1,133 @@
+"""One round on the device: its buffers, and the order in which the programs run."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from neuron_hf.backend import DEVICE
+from neuron_hf.backend.transfer import download, upload
+from neuron_hf.generation import programs
+from neuron_hf.generation.attention import LayerCache
+from neuron_hf.generation.plan import Plan
+from neuron_hf.generation.replica import Replica, matrices
+from neuron_hf.generation.sampler import Sampling
+from neuron_hf.generation.scheduler import BURST, Request
+from neuron_hf.model.architecture import Architecture
+from neuron_hf.model.steering import bare_forward, steered
+
+
+class CacheLayout(NamedTuple):
+    layers: int
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @property
+    def bytes_a_token(self) -> int:
+        return 2 * self.layers * self.heads * self.head_size * self.dtype.itemsize
+
+
+def cache_layout(architecture: Architecture, autocast: torch.dtype | None) -> CacheLayout:
+    config = architecture.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    dtype = autocast or getattr(*matrices(architecture.layers[0])[0]).dtype
+    return CacheLayout(len(architecture.layers), heads, head_size, dtype)
+
+
+@contextmanager
+def open_runner(
+    model: Any,
+    architecture: Architecture,
+    plan: Plan,
+    sampling: Sampling,
+    autocast: torch.dtype | None,
+    logprobs: bool,
+) -> Iterator["Runner"]:
+    """The cache and the cast weights live as long as the runner, so a training step has their memory."""
+    # Dynamo guards on each of these modes, so the caller's must not show through.
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(DEVICE, autocast, enabled=autocast is not None):
+        replica = Replica(model, architecture, autocast)
+        with steered(replica.config):
+            yield Runner(replica, architecture, cache_layout(architecture, autocast), plan, sampling, logprobs)
+
+
+class Runner:
+    def __init__(
+        self,
+        replica: Replica,
+        architecture: Architecture,
+        layout: CacheLayout,
+        plan: Plan,
+        sampling: Sampling,
+        logprobs: bool,
+    ) -> None:
+        self._plan = plan
+        self._staging_row = plan.slots
+        self._staged: tuple[int, ...] | None = None
+        self._reports_logprobs = logprobs
+        self._controls = sampling.controls()
+        self._stem = bare_forward(replica.stem), replica.stem
+        self._layers = [(bare_forward(layer), layer) for layer in replica.layers]
+        scaling = architecture.logit_scale, architecture.logit_softcap
+        self._head = programs.Head(replica.norm, replica.head, replica.head_sets_its_dtype, *scaling)
+        # Where a release lets a soft-capped model use SDPA, it drops the cap, in the trainer too.
+        self._caps_scores = architecture.config._attn_implementation == "eager"
+
+        shape = (plan.slots + 1, layout.heads, plan.capacity, layout.head_size)
+        zeros = functools.partial(torch.zeros, shape, dtype=layout.dtype, device=DEVICE)
+        windows = {window: upload(torch.tensor([window or plan.capacity])) for window in set(architecture.windows)}
+        self._caches = [LayerCache(zeros(), zeros(), windows[window]) for window in architecture.windows]
+        self._rows = [buffer for cache in self._caches for buffer in (cache.keys, cache.values)]
+        self._seen = None
+        if sampling.repetition_penalty is not None:
+            self._seen = torch.zeros(plan.slots + 1, architecture.config.vocab_size, dtype=torch.bool, device=DEVICE)
+            self._rows.append(self._seen)
+
+    def load(self, slot: int, prompt: tuple[int, ...]) -> None:
+        """Cache all of the prompt but its last token, which the first decode step reads."""
+        if prompt != self._staged:
+            self._stage(prompt)
+        self.move(self._staging_row, slot)
+
+    def move(self, source: int, target: int) -> None:
+        programs.copy_row(self._rows, upload(torch.tensor([source, target])))
+
+    def prefill(self, ids: Sequence[int], start: int, context: int) -> None:
+        # Padding is written where the next token will be, and no real token looks that far.
+        padding = self._plan.chunk - len(ids)
+        positions = [*range(start, start + len(ids)), *[start + len(ids)] * padding]
+        chunk = upload(torch.tensor([[*ids, *[0] * padding], positions]))
+        self._run_layers(programs.begin_chunk(*self._stem, chunk), self._staging_row, context)
+
+    def decode(
+        self, slots: Sequence[Request | None], contexts: Sequence[int]
+    ) -> tuple[list[list[int]], list[list[float]] | None]:
+        """One step for each of `contexts`, then one wait. Returns tokens and log-probs, [slot][step]."""
+        table = upload(torch.tensor([programs.table_row(request) for request in slots]))
+        logprobs = upload(torch.zeros(len(slots), BURST, dtype=torch.float32)) if self._reports_logprobs else None
+        for context in contexts:
+            hidden = self._run_layers(programs.begin_step(*self._stem, table), 0, context)
+            table, logprobs = programs.end_step(self._head, hidden, table, self._controls, self._seen, logprobs)
+        results = download([table] if logprobs is None else [table, logprobs])
+        tokens, *scores = (result[:, -len(contexts) :].tolist() for result in results)
+        return tokens, scores[0] if scores else None
+
+    def _stage(self, prompt: tuple[int, ...]) -> None:
+        for start in range(0, len(prompt) - 1, self._plan.chunk):
+            stop = min(start + self._plan.chunk, len(prompt) - 1)
+            self.prefill(prompt[start:stop], start, self._plan.context_for(stop))
+        if self._seen is not None:
+            seen = torch.zeros(self._seen.shape[1], dtype=torch.bool)
+            seen[list(prompt)] = True
+            self._seen[self._staging_row].copy_(upload(seen))
+        self._staged = prompt
+
+    def _run_layers(self, entry: programs.Entry, first_row: int, context: int) -> torch.Tensor:
+        hidden, positions, calls = entry
+        for layer, call, cache in zip(self._layers, calls, self._caches, strict=True):
+            hidden = programs.layer(*layer, hidden, call, cache, positions, first_row, context, self._caps_scores)
+        return hidden
