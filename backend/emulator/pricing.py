@@ -9,6 +9,8 @@ from neuron_hf.backend.emulator.calls import Call, Operand, dtype_name, operands
 
 # The host waits for the result, or for the size of the result.
 READ_BACK = {"nonzero", "masked_select", "equal"}
+# The result's dtype and strides say all that matters of these.
+_NOT_IN_KEY = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 
 
 class Price(NamedTuple):
@@ -53,8 +55,7 @@ def _work(call: Call) -> dict[str, int]:
 
 
 def _launch(call: Call, work: dict[str, int]) -> dict[str, int]:
-    # A copy between two places on the device is the same program whether or not the caller would wait.
-    shown = [f"{name}={value!r}" for name, value in call.arguments.items() if name != "non_blocking"]
+    shown = [f"{name}={value!r}" for name, value in call.arguments.items() if name not in _NOT_IN_KEY]
     result = "" if call.name == "nonzero" else f" -> {call.outputs}"
     program = ledger.program("op", call.qualified, f"({', '.join(shown)}){result}")
     program.work = work

@@ -1,2 +1,138 @@
+"""The `neuron` process group. Gloo carries the data, and the device's rules stand in front of each collective."""
+
+import functools
+import os
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree as pytree
+
+from neuron_hf.backend import DEVICE
+from neuron_hf.backend.emulator import ledger, runtime
+from neuron_hf.backend.emulator.calls import operand_of
+from neuron_hf.backend.emulator.native import core
+
+_ALL_GATHERS = ("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
+_REDUCE_SCATTERS = ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
+_ALL_TO_ALLS = ("alltoall_", "alltoall_base_")
+_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+_OTHERS = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_", "barrier")
+_NO_PART_OF_A_PROGRAM = ("async_op", "timeout", "tag", "device_ids", "root_rank", "root_tensor")
+_SCATTERED_REDUCTIONS = ("SUM", "AVG", "MIN", "MAX", "PREMUL_SUM")
+
+
 def register() -> None:
-    pass
+    if dist.is_available():
+        dist.Backend.register_backend(DEVICE, _create, extended_api=True, devices=[DEVICE])
+
+
+def _create(options: Any, _: object) -> Any:
+    is_default_group = not options.global_ranks_in_group
+    if is_default_group or runtime.own_core is None:
+        rank = options.group_rank if is_default_group else dist.get_rank()
+        world_size = options.group_size if is_default_group else dist.get_world_size()
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        runtime.become_rank(int(os.environ.get("LOCAL_RANK", rank % local_ranks)), local_ranks)
+        _intercept_collectives()
+    # It is registered for the device alone, so PyTorch finds no backend for a CPU tensor.
+    return dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size, options.timeout)
+
+
+@functools.cache  # which also keeps the registrations alive
+def _intercept_collectives() -> torch.library.Library:
+    library = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about replacing PyTorch's kernels
+        for name in (*_ALL_GATHERS, *_REDUCE_SCATTERS, *_ALL_TO_ALLS, *_POINT_TO_POINT, *_OTHERS):
+            original = torch.library.get_kernel(f"c10d::{name}", "PrivateUse1")
+            library.impl(name, functools.partial(_run, name, original), "PrivateUse1", with_keyset=True)
+    return library
+
+
+def _run(name: str, original: Any, keys: Any, *args: Any) -> Any:
+    schema = getattr(torch.ops.c10d, name).default._schema
+    given = {argument.name: value for argument, value in zip(schema.arguments, args, strict=False)}
+    group = dist.ProcessGroup.unbox(given["process_group"])
+    group._get_backend(torch.device(DEVICE))  # raises for a Gloo group
+    _check(name, given, group)
+    _bill(name, given, group)
+
+    if name in _POINT_TO_POINT:  # waiting here would hang two ranks that both send first
+        return original.call_boxed(keys, *pytree.tree_map_only(torch.Tensor, core.host_alias, args))
+
+    # Gloo's threads let go of their tensors at a time of their own, so they get copies and the core's account is exact.
+    staged = pytree.tree_map_only(torch.Tensor, _stage, args)
+    result = original.call_boxed(keys, *staged)
+    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    outputs = _tensors(args[0])
+    for output, values in zip(outputs, _tensors(staged[0]), strict=True):
+        core.host_alias(output).copy_(values)
+    if name == "barrier":
+        core.wait("barrier")
+
+    done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    done.set_result(outputs)
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    return (args[0], work) if isinstance(result, tuple) else work
+
+
+def _check(name: str, given: dict[str, Any], group: dist.ProcessGroup) -> None:
+    tensors, size = _tensors(list(given.values())), group.size()
+    if any(tensor.device.type != DEVICE for tensor in tensors):
+        raise RuntimeError("The neuron process group takes device tensors only. Use a Gloo group for CPU tensors.")
+    if name == "barrier" and size != dist.get_world_size():
+        raise RuntimeError("On neuron, barrier needs a group of all ranks. Use a Gloo group for a part of them.")
+    if name in _ALL_GATHERS and not all(tensor.numel() for tensor in tensors):
+        raise RuntimeError("On neuron, all_gather does not take empty tensors.")
+    if name in _REDUCE_SCATTERS and _reduction(given["reduce_op"]) not in _SCATTERED_REDUCTIONS:
+        raise RuntimeError(f"On neuron, reduce_scatter takes one of {', '.join(_SCATTERED_REDUCTIONS)}.")
+    if name == "recv_any_source_":
+        raise RuntimeError("On neuron, recv needs a named source.")
+    if name in _POINT_TO_POINT and not all(tensor.is_contiguous() for tensor in tensors):
+        raise RuntimeError("On neuron, send and recv take contiguous tensors only.")
+    if name in _ALL_TO_ALLS:
+        _check_all_to_all(given, group)
+
+
+def _check_all_to_all(given: dict[str, Any], group: dist.ProcessGroup) -> None:
+    size = group.size()
+    if size not in (2, 4, 8, 16) and size % 32:
+        raise RuntimeError(f"On neuron, all_to_all needs a group of 2, 4, 8, 16 or a multiple of 32 ranks, not {size}.")
+    if "input_tensors" in given:
+        splits = [tensor.numel() for tensor in given["input_tensors"] + given["output_tensors"]]
+    else:
+        splits = given["input_split_sizes"] + given["output_split_sizes"]
+    ranks = dist.get_process_group_ranks(group)
+    aligned = size >= 4 and ranks[0] % size == 0 and ranks == list(range(ranks[0], ranks[0] + size))
+    if len(set(splits)) > 1 and (not aligned or core.nest_graph(0)):
+        raise RuntimeError("On neuron, all_to_all with uneven splits needs eager mode and 4 or more aligned ranks.")
+
+
+def _bill(name: str, given: dict[str, Any], group: dist.ProcessGroup) -> None:
+    moved = sum(tensor.nbytes for tensor in _tensors(list(given.values())))
+    core.add("moved_bytes", moved)
+    if core.nest_graph(0):  # it is part of that graph's program
+        return
+    shown = {key: value for key, value in given.items() if key not in _NO_PART_OF_A_PROGRAM}
+    shown = pytree.tree_map_only(torch.Tensor, operand_of, shown)
+    shown["process_group"] = dist.get_process_group_ranks(group)
+    if "reduce_op" in shown:
+        shown["reduce_op"] = _reduction(shown["reduce_op"])
+    signature = ", ".join(f"{key}={value}" for key, value in shown.items())
+    entry = ledger.program("collective", f"c10d::{name}", f"({signature})")
+    entry.work = {"moved_bytes": moved}
+    ledger.launch(entry)
+
+
+def _stage(tensor: torch.Tensor) -> torch.Tensor:
+    return core.host_alias(tensor).clone(memory_format=torch.contiguous_format)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _reduction(reduce_op: Any) -> str:
+    return dist.ReduceOp.RedOpType(reduce_op.op()).name
