@@ -25,9 +25,11 @@ class Stream(torch.Stream):
         return super().__new__(cls, **where)
 
 
-class Event(torch.Event):
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> "Event":
-        return super().__new__(cls, DEVICE, enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+class Event:
+    """Gives a plain `torch.Event`, since PyTorch's own methods refuse a subclass as their argument."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Any:
+        return torch.Event(DEVICE, enable_timing=enable_timing, blocking=blocking)
 
 
 class device:
@@ -144,9 +146,7 @@ def wait_event(event: torch.Event) -> None:
 
 
 def record_event(event: torch.Event | None = None) -> torch.Event:
-    event = Event() if event is None else event
-    event.record(current_stream())
-    return event
+    return current_stream().record_event(torch.Event(DEVICE) if event is None else event)
 
 
 def query() -> bool:

@@ -113,7 +113,8 @@ class _Chain:
             slot = _PUT_BACKS[put_back.target](self._place(whole), *where, **put_back.kwargs)
         if not _same_place(self._place(part), slot):
             return False
-        while part is not self.input and part is not _last_write(whole) and part.meta["val"].numel() == slot.numel():
+        # The part must have been cut from this very version of the whole, and all writes since must be to the part.
+        while part not in (self.input, _last_write(whole)) and _numel(part) == slot.numel():
             part = part.args[0]
         return _last_write(part) is _last_write(whole)
 
@@ -140,6 +141,10 @@ def _is_view(node: Any) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.args[0])
     return isinstance(node.target, torch._ops.OpOverload) and (node.target.is_view or node.target in _NEED_STRIDES)
+
+
+def _numel(node: fx.Node) -> int | None:
+    return node.meta["val"].numel() if isinstance(node.meta["val"], torch.Tensor) else None
 
 
 def _last_write(node: Any) -> fx.Node:

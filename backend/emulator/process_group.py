@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.emulator import ledger, runtime
 from neuron_hf.backend.emulator.calls import operand_of
-from neuron_hf.backend.emulator.native import core
+from neuron_hf.backend.emulator.native import core, untraced
 
 _ALL_GATHERS = ("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
 _REDUCE_SCATTERS = ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
@@ -51,6 +51,7 @@ def _intercept_collectives() -> torch.library.Library:
     return library
 
 
+@untraced
 def _run(name: str, original: Any, keys: Any, *args: Any) -> Any:
     schema = getattr(torch.ops.c10d, name).default._schema
     given = {argument.name: value for argument, value in zip(schema.arguments, args, strict=False)}

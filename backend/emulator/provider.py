@@ -2,8 +2,6 @@
 
 import types
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -11,7 +9,7 @@ from neuron_hf import imports
 from neuron_hf.backend import DEVICE, Description
 from neuron_hf.backend.emulator import calls, ledger, pricing, process_group, rng, rules, runtime, substitutes, surface
 from neuron_hf.backend.emulator.ledger import counters, programs, record_sources, sources
-from neuron_hf.backend.emulator.native import core
+from neuron_hf.backend.emulator.native import core, untraced
 
 __all__ = ["available", "counters", "describe", "install", "programs", "record_sources", "sources"]
 
@@ -19,7 +17,7 @@ __all__ = ["available", "counters", "describe", "install", "programs", "record_s
 def install() -> None:
     torch.utils.rename_privateuse1_backend(DEVICE)
     callbacks = [runtime.on_start, ledger.on_sync, rules.rule, pricing.price, calls.operand]
-    python_side = types.SimpleNamespace(**{function.__name__: _untraced(function) for function in callbacks})
+    python_side = types.SimpleNamespace(**{function.__name__: untraced(function) for function in callbacks})
     substitutes.install()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing PyTorch's generic kernels
@@ -44,11 +42,3 @@ def _extend_dynamo(_: types.ModuleType) -> None:
 
     compiler.register()
     graph_breaks.install()
-
-
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The core calls back from inside any op, also where Dynamo is waiting to compile the next Python frame."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function

@@ -2,11 +2,12 @@
 
 import torch
 
-from neuron_hf.backend.emulator.native import core
+from neuron_hf.backend.emulator.native import core, untraced
 
 _library = torch.library.Library("neuron_emulator", "DEF")
 
 
+@untraced
 def _native_dropout(values: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The CPU's takes no generator, so it would draw from the CPU's stream."""
     p = 0.0 if train is False else p
@@ -14,6 +15,7 @@ def _native_dropout(values: torch.Tensor, p: float, train: bool | None) -> tuple
     return values * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
 
+@untraced
 def _histc(values: torch.Tensor, bins: int, low: float, high: float) -> torch.Tensor:
     """The CPU's refuses integers, which mixture-of-experts routers count."""
     return torch.histc(values.double(), bins, low, high).to(values.dtype)

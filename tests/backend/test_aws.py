@@ -1,0 +1,83 @@
+"""The route to AWS's package. It cannot be installed without a Trainium, so small stand-ins take its place."""
+
+import json
+import sys
+
+import pytest
+import torch
+import torch_neuronx
+
+from neuron_hf import backend
+from neuron_hf.backend import aws
+from tests.backend.counting import ones
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(entry_points):
+        info = tmp_path / "torch_neuronx-2.14.3.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: torch-neuronx\nVersion: 2.14.3\n")
+        (info / "entry_points.txt").write_text(entry_points)
+        (tmp_path / "torch_neuronx.py").write_text("raise AssertionError('it must not be imported')")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "torch_neuronx")
+        monkeypatch.setattr(backend, "_emulator", None)
+        monkeypatch.setenv("NEURON_HF_EMULATE", "0")
+        monkeypatch.setenv("TORCH_NEURONX_METRICS_ENABLED", "0")
+
+    return install
+
+
+NATIVE = "[torch.backends]\ntorch_neuronx = torch_neuronx:_autoload\n"
+
+
+@pytest.mark.parametrize(("entry_points", "is_a_device"), [(NATIVE, True), ("", False)])
+def test_only_the_native_package_is_a_device(install, entry_points, is_a_device):
+    install(entry_points)
+    assert backend.start() is is_a_device
+
+
+def test_emulating_beside_the_package_is_explained(install, monkeypatch):
+    install(NATIVE)
+    monkeypatch.setenv("NEURON_HF_EMULATE", "1")
+    with pytest.raises(RuntimeError, match="Unset NEURON_HF_EMULATE"):
+        backend.start()
+
+
+CHIP = {"memory_size": 103079215104, "neuroncore_ids": [0, 1, 2, 3]}
+
+
+@pytest.mark.parametrize(
+    ("listing", "expected"), [(json.dumps([CHIP, CHIP]), ("trn2", 8)), ("no driver", ("unknown", 4))]
+)
+def test_describe_asks_neuron_ls_and_not_the_runtime(install, listing, expected, tmp_path, monkeypatch):
+    install(NATIVE)
+    (tmp_path / "neuron-ls").write_text(f"#!/bin/sh\necho '{listing}'\n")
+    (tmp_path / "neuron-ls").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delattr(torch.neuron, "get_device_properties")
+    assert backend.describe() == (False, *expected, {"torch-neuronx": "2.14.3"})
+
+
+@pytest.fixture
+def metrics_asked_for(monkeypatch):
+    monkeypatch.setenv("TORCH_NEURONX_METRICS_ENABLED", "1")
+    aws._find_metrics.cache_clear()
+    yield
+    aws._find_metrics.cache_clear()
+    torch_neuronx.metrics.set_enabled(False)
+    torch_neuronx.metrics.clear_all()
+
+
+def test_counters_come_from_the_documented_metrics(metrics_asked_for):
+    values = ones(703)
+    before = aws.counters()
+    values.sin(), values.sin()
+    after = aws.counters()
+    assert (after.programs - before.programs, after.launches - before.launches, after.syncs) == (1, 2, None)
+
+
+def test_without_metrics_nothing_is_reported(metrics_asked_for, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_neuronx.metrics", None)
+    assert aws.counters() == backend.Counters()
