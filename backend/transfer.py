@@ -1,6 +1,7 @@
 """Copies between host and device that wait as seldom as they can."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,3 +23,18 @@ def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         copy.copy_(tensor.detach(), non_blocking=True)
     torch.accelerator.current_stream().synchronize()
     return copies
+
+
+def fetch(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """`download`, with gradients flowing back to the device."""
+    return _Fetch.apply(*tensors)
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(download(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(upload(gradient) for gradient in gradients)

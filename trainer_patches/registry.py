@@ -41,6 +41,8 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "gpu_arguments": ("transformers.training_args",),
     "gpu_kernels": ("transformers.modeling_utils",),
     "cuda_calls": ("transformers.modeling_utils",),
+    "host_collectives": ("accelerate.utils.operations", "transformers.trainer_pt_utils"),
+    "fixed_path": ("transformers.trainer", "trl.trainer.utils", *_trl("trainer", "dpo", "kto", "distillation")),
 }
 
 

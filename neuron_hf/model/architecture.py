@@ -9,8 +9,7 @@ from transformers.utils import output_capturing
 
 # In these, tokens meet only in causal attention and positions are data. Each is tested against the stock model.
 FAMILIES = frozenset(
-    "gemma gemma2 gemma3_text gpt2 gpt_oss granite llama mistral mixtral olmo2 phi3 qwen2 qwen2_moe qwen3 qwen3_moe "
-    "smollm3".split()
+    ["gemma", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"]
 )
 
 
@@ -24,6 +23,7 @@ class Architecture:
     layers: tuple[nn.Module, ...]
     windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
     has_experts: bool
+    prefers_eager: bool  # attn_implementation, as it was before any steering
 
     @property
     def config(self) -> Any:
@@ -68,7 +68,9 @@ def describe_decoder(backbone: Any) -> Architecture:
     has_experts = any(hasattr(module, "is_transposed") for module in backbone.modules())
     if has_experts:
         output_capturing.maybe_install_capturing_hooks(backbone)  # they hand us the router logits
-    return Architecture(backbone, layers, _windows(config, len(layers)), has_experts)
+    return Architecture(
+        backbone, layers, _windows(config, len(layers)), has_experts, config._attn_implementation == "eager"
+    )
 
 
 def _check_options(config: Any) -> None:

@@ -1,0 +1,133 @@
+"""Logits exist only as blocks: a tile of positions by a chunk of the vocabulary, all of one shape."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from neuron_hf.backend.transfer import upload
+from neuron_hf.shapes.shape import round_up
+
+BLOCK_ELEMENTS = 2**24  # 64 MB for each fp32 temporary
+
+
+class Transform(NamedTuple):
+    """From the projection's raw output to the logits of the distribution."""
+
+    dtype: torch.dtype  # of the matmul's operands; all that follows it is fp32
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def apply(self, raw: torch.Tensor) -> torch.Tensor:
+        if self.softcap is not None:
+            return torch.tanh(raw * (self.scale / self.softcap)) * (self.softcap / self.temperature)
+        return raw if self.scale == self.temperature else raw * (self.scale / self.temperature)
+
+    def pull_back(self, gradient: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """The gradient of the raw output, from that of the logits."""
+        if self.softcap is not None:
+            gradient = gradient * (1 - (logits * (self.temperature / self.softcap)).square())
+        return gradient if self.scale == self.temperature else gradient * (self.scale / self.temperature)
+
+
+class Projection(NamedTuple):
+    weight: torch.Tensor  # [vocabulary, width]
+    bias: torch.Tensor | None
+    transform: Transform
+
+    def chunk(self, columns: range) -> "Projection":
+        bias = None if self.bias is None else self.bias.detach()[columns.start : columns.stop]
+        return Projection(self.weight.detach()[columns.start : columns.stop], bias, self.transform)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        dtype = self.transform.dtype
+        raw = (hidden.to(dtype) @ self.weight.to(dtype).T).float()
+        return self.transform.apply(raw if self.bias is None else raw + self.bias.float())
+
+    def raw_pairs(self, hidden: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """The raw output for one id a position, with no rounding of the product."""
+        raw = (self.rounded(hidden) * self.rounded(self.weight.index_select(0, ids))).sum(1)
+        return raw if self.bias is None else raw + self.bias.index_select(0, ids).float()
+
+    def rounded(self, operand: torch.Tensor) -> torch.Tensor:
+        return operand.to(self.transform.dtype).float()
+
+
+class Sums(NamedTuple):
+    """fp32 gradient accumulators of one block, added to in place. Those of a frozen head are None."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+
+    def add(self, raw_gradient: torch.Tensor, hidden: torch.Tensor, chunk: Projection) -> None:
+        dtype = chunk.transform.dtype
+        operand = raw_gradient.to(dtype)
+        self.hidden.add_(operand @ chunk.weight.to(dtype))
+        if self.weight is not None:
+            self.weight.add_(operand.T @ hidden.to(dtype))
+        if self.bias is not None:
+            self.bias.add_(raw_gradient.sum(0))
+
+
+def split_vocabulary(size: int, tile: int) -> list[range]:
+    """Equal chunks where a nearby divisor allows: a shorter last chunk is a program of its own."""
+    fewest = -(-size * tile // BLOCK_ELEMENTS)
+    count = next((count for count in range(fewest, 2 * fewest + 1) if size % count == 0), fewest)
+    step = -(-size // count)
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def upload_tiles(values: torch.Tensor, tile: int, fill: float = 0) -> list[torch.Tensor]:
+    """Host values, one for each position, as device tiles. No position at all still gives one tile."""
+    padding = values.new_full((round_up(max(len(values), 1), tile) - len(values), *values.shape[1:]), fill)
+    return list(upload(torch.cat([values, padding])).split(tile))
+
+
+class Blocks:
+    """The blocks of one call: the hidden states at `slots`, by the whole vocabulary."""
+
+    def __init__(self, hidden: torch.Tensor, slots: torch.Tensor, projection: Projection, tile: int) -> None:
+        self.positions = len(slots)
+        self.tile = tile
+        self.projection = projection
+        self.columns = split_vocabulary(len(projection.weight), tile)
+        self.chunks = [projection.chunk(columns) for columns in self.columns]
+        self._slots = upload_tiles(slots, tile)
+        self._source = (hidden.shape, hidden.dtype)
+        self.tiles = [hidden.detach().index_select(0, part) for part in self._slots]
+
+    def by_position(self, downloaded: list[torch.Tensor]) -> torch.Tensor:
+        """[positions, chunks, figures] in float64, from one [tile, figures] result a block in chunk-major order."""
+        stacked = torch.stack(downloaded).view(len(self.chunks), -1, downloaded[0].size(-1))
+        return stacked.transpose(0, 1)[: self.positions].double()
+
+    def gradients(
+        self, add_block: Callable[[int, int, Sums], None], weight_trains: bool, bias_trains: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Of hidden states, weight and bias. `add_block(tile, chunk, sums)` adds one block's share.
+
+        Chunk by chunk, so that only one chunk of the weight's gradient is ever held in fp32.
+        """
+        weight, bias, _ = self.projection
+        of_weight = torch.empty_like(weight) if weight_trains else None
+        of_bias = torch.empty_like(bias) if bias is not None and bias_trains else None
+        of_tiles = [torch.zeros_like(tile, dtype=torch.float32) for tile in self.tiles]
+        for chunk, columns in enumerate(self.columns):
+            parts = [None if whole is None else whole[columns.start : columns.stop] for whole in (of_weight, of_bias)]
+            sums = [None if part is None else _accumulator(part) for part in parts]
+            for tile, of_tile in enumerate(of_tiles):
+                add_block(tile, chunk, Sums(of_tile, *sums))
+            for part, total in zip(parts, sums, strict=True):
+                if part is not None and total is not None and total is not part:
+                    part.copy_(total)
+        shape, dtype = self._source
+        of_hidden = of_tiles[0].new_zeros(shape)
+        for slots, of_tile in zip(self._slots, of_tiles, strict=True):
+            of_hidden.index_add_(0, slots, of_tile)
+        return of_hidden.to(dtype), of_weight, of_bias
+
+
+def _accumulator(part: torch.Tensor) -> torch.Tensor:
+    return part.zero_() if part.dtype == torch.float32 else torch.zeros_like(part, dtype=torch.float32)

@@ -1,0 +1,81 @@
+"""The state of one trainer on the fixed path, and the scope in which its tensors are on the host."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from neuron_hf import log
+from neuron_hf.model.architecture import Unsupported
+from neuron_hf.model.steering import overridden
+from neuron_hf.scoring.scorer import Scorer
+from neuron_hf.trainer_patches.fixed import distillation, planning, roles, routing
+from neuron_hf.trainer_patches.fixed.host_accelerator import HostAccelerator
+
+
+class Boundary:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.accelerator = trainer.accelerator
+        self.training = planning.unplanned(trainer)
+        self.evaluation = planning.unplanned(trainer)
+        self.is_running = False
+        self._is_on_host = False
+        self._scorers: dict[Any, Scorer | None] = {}
+
+    def scorer(self, model: Any) -> Scorer:
+        """Of one of the trainer's language models."""
+        core = roles.core(model)
+        scorer = self._scorers.get(core) or Scorer(core)
+        self._scorers[core] = scorer
+        return scorer
+
+    def reward_scorer(self, model: Any) -> Scorer | None:
+        core = roles.core(model)
+        if core not in self._scorers:
+            try:
+                routing.check_classifier(core)
+                self._scorers[core] = Scorer(core)
+            except Unsupported as reason:
+                log.announce_once(f"the reward model {type(core).__name__} takes the bucketed path: {reason}")
+                self._scorers[core] = None
+        return self._scorers[core]
+
+    def host_accelerator(self) -> Any:
+        return overridden(self.trainer, accelerator=HostAccelerator(self.accelerator))
+
+    @contextmanager
+    def on_host(self, phase: planning.Phase) -> Iterator[None]:
+        """Outside this scope, callbacks and user code see the stock model and the real device."""
+        if self._is_on_host:
+            yield
+            return
+        trainer = self.trainer
+        with ExitStack() as stack:
+            stack.enter_context(overridden(self, _is_on_host=True))
+            stack.enter_context(self.host_accelerator())
+            routes = [(model, self.scorer(model), phase.batches) for model in roles.language_models(trainer)]
+            others = [(model, self.reward_scorer(model), phase.rewards) for model in roles.reward_models(trainer)]
+            for model, scorer, plan in (*routes, *others):
+                if scorer is not None:
+                    scorer.plan = plan
+                core = roles.core(model)
+                forward = routing.routed_forward(core, scorer, self.accelerator.autocast, plan.multiple)
+                stack.enter_context(overridden(core, forward=forward))
+            wrapper = roles.uncompiled(trainer.model_wrapped)
+            if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
+                stack.enter_context(overridden(wrapper, device_ids=None))  # or DDP uploads the inputs
+            if roles.kind_of(trainer) == "distillation":
+                compute_loss = partial(distillation.with_host_mask, trainer._compute_loss)
+                stack.enter_context(
+                    overridden(trainer, _get_last_hidden_state=self.completion_states, _compute_loss=compute_loss)
+                )
+            yield
+
+    def completion_states(
+        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int
+    ) -> distillation.Receipt:
+        with self.accelerator.autocast():
+            return distillation.completion_states(self.scorer(model), input_ids, attention_mask, logits_to_keep)

@@ -1,0 +1,87 @@
+"""DistillationTrainer calls the backbone and then its own head. Between the two it holds a receipt, not a tensor."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from neuron_hf.head.blocks import Projection, Transform
+from neuron_hf.head.divergence import Side, divergence
+from neuron_hf.model.architecture import Unsupported
+from neuron_hf.model.precision import compute_dtype
+from neuron_hf.scoring.scorer import Batch, Scorer
+
+_SIDED = ("hidden_states", "lm_head_weight", "lm_head_bias", "logit_scale", "final_logit_softcapping")
+_KNOWN = {"completion_mask", "beta", "chunk_size", "num_items_in_batch", "temperature"} | {
+    f"{side}_{name}" for side in ("student", "teacher") for name in _SIDED
+}
+_MODULE = "trl.trainer.distillation_trainer"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Stands for [batch, completion length, width] hidden states, which stay packed on the device."""
+
+    states: torch.Tensor
+    slot_of: torch.Tensor
+    tile: int
+    device = torch.device("cpu")
+
+    def to(self, device: torch.device) -> "Receipt":
+        return self
+
+    def __getitem__(self, rows: list[int]) -> "Receipt":
+        return replace(self, slot_of=self.slot_of[rows])
+
+
+class HostMask(torch.Tensor):
+    """The trainer moves its loss mask to the head's device. This one stays where the labelled positions are listed."""
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self if len(args) == 1 and isinstance(args[0], torch.device) else super().to(*args, **kwargs)
+
+
+def check_seam(trainer: Any) -> None:
+    loss = getattr(sys.modules[_MODULE], "_chunked_divergence_loss", None)
+    if not (loss and hasattr(trainer, "_get_last_hidden_state") and hasattr(trainer, "_compute_loss")):
+        raise Unsupported("this release of TRL computes the divergence in another place")
+    if unknown := sorted(inspect.signature(loss).parameters.keys() - _KNOWN):
+        raise Unsupported(f"TRL's divergence has options that we do not know: {unknown}")
+
+
+def with_host_mask(compute_loss: Callable[..., Any], student: Any, inputs: dict[str, Any], *args: Any) -> Any:
+    return compute_loss(student, inputs | {"completion_mask": inputs["completion_mask"].as_subclass(HostMask)}, *args)
+
+
+def completion_states(scorer: Scorer, input_ids: torch.Tensor, attention_mask: torch.Tensor, kept: int) -> Receipt:
+    """The states that predict the last `kept` tokens."""
+    mask = _plain(attention_mask)
+    needed = torch.zeros_like(mask, dtype=torch.bool)
+    needed[:, -kept - 1 : -1] = mask[:, -kept:] != 0
+    hidden = scorer.hidden(Batch(input_ids, mask), needed)
+    return Receipt(hidden.states, hidden.slot_of[:, -kept - 1 : -1], scorer.plan.tile)
+
+
+def divergence_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    if not isinstance(given["student_hidden_states"], Receipt):
+        return original(*args, **kwargs)
+    counted = _plain(given["completion_mask"]) != 0
+
+    def side(name: str) -> Side:
+        receipt, weight, bias, scale, softcap = (given[f"{name}_{part}"] for part in _SIDED)
+        transform = Transform(compute_dtype(receipt.states.dtype), scale, softcap, given["temperature"])
+        return Side(receipt.states, receipt.slot_of[counted], Projection(weight, bias, transform))
+
+    values, entropy = divergence(side("student"), side("teacher"), given["beta"], given["student_hidden_states"].tile)
+    count, items = counted.sum(), given["num_items_in_batch"]
+    return values.sum() / (count.clamp(min=1) if items is None else _plain(items)), entropy.sum(), count
+
+
+def _plain(value: Any) -> Any:
+    return value.as_subclass(torch.Tensor) if isinstance(value, HostMask) else value

@@ -1,0 +1,93 @@
+"""Whether a trainer can take the fixed path. Wherever we cannot show that the result is the same, it cannot."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from neuron_hf.model.architecture import Unsupported, examine
+from neuron_hf.trainer_patches import registry
+from neuron_hf.trainer_patches.fixed import distillation, roles, routing
+
+# Overriding these does not touch the tensors of a step.
+HARMLESS_OVERRIDES = frozenset(
+    ["__init__", "train", "evaluate", "predict", "log", "log_metrics", "save_model", "save_state", "save_metrics", "push_to_hub", "create_model_card", "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler", "get_decay_parameter_names", "_save", "_save_checkpoint", "_get_train_sampler", "_get_eval_sampler", "_prepare_dataset"]
+)
+# The private methods of Trainer through which we hold tensors on the host.
+SEAMS = ("_prepare_input", "_get_dataloader", "get_batch_samples", "_maybe_log_save_evaluate")
+
+
+def refusal(trainer: Any) -> str | None:
+    """Why the trainer cannot take the fixed path, or None if it can."""
+    for check in (_trainer, _adapters, _options, _models):
+        if reason := next(check(trainer), None):
+            return reason
+    return None
+
+
+def _trainer(trainer: Any) -> Iterator[str]:
+    stock = roles.stock_class(trainer)
+    if stock is None:
+        yield f"{type(trainer).__name__} is not one of TRL's own trainers"
+        return
+    if type(trainer).__module__.startswith("trl.experimental"):
+        yield f"{type(trainer).__name__} is an experimental trainer"
+    added = [cls for cls in type(trainer).__mro__ if cls not in stock.__mro__]
+    for name in (name for owner in (*added, trainer) for name in vars(owner)):
+        replaces_method = callable(getattr(stock, name, None)) and not name.startswith("__")
+        if replaces_method and name not in HARMLESS_OVERRIDES:
+            yield f"{type(trainer).__name__} has its own `{name}`"
+    for name in SEAMS:
+        if not hasattr(stock, name):
+            yield f"this release of Transformers has no `Trainer.{name}`"
+
+
+def _adapters(trainer: Any) -> Iterator[str]:
+    required = ["fixed_path"]
+    if roles.kind_of(trainer) in roles.GENERATING:
+        required.append("generation")
+    if trainer.accelerator.num_processes > 1:
+        required.append("host_collectives")
+    for name in required:
+        if name not in registry.ADAPTERS or not registry.usable(name):
+            yield f"the adapter `{name}` is off"
+
+
+def _options(trainer: Any) -> Iterator[str]:
+    args, accelerator = trainer.args, trainer.accelerator
+    if callable(trainer.compute_loss_func):
+        yield "`compute_loss_func` reads the full logits"
+    if roles.kind_of(trainer) == "sft" and args.label_smoothing_factor and args.loss_type == "nll":
+        yield "`label_smoothing_factor` reads the full logits"
+    if trainer.compute_metrics is not None and roles.kind_of(trainer) != "reward":
+        yield "`compute_metrics` reads the full logits"
+    collator = trainer.data_collator
+    if not getattr(collator, "__module__", "").startswith("trl.trainer.") or "Vision" in type(collator).__name__:
+        yield f"the data collator is {getattr(collator, '__name__', type(collator).__name__)}"
+    if trainer.model_init is not None:
+        yield "`model_init` makes a new model for each run"
+    if args.accelerator_config.dispatch_batches:
+        yield "`dispatch_batches` sends batches through the device"
+    if getattr(args, "use_transformers_continuous_batching", False):
+        yield "continuous batching bypasses `generate`"
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    sharded = trainer.is_fsdp_enabled or getattr(trainer, "is_distributed_loading_by_transformers", False)
+    if sharded or (parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size):
+        yield "the model or its sequences are sharded"
+
+
+def _models(trainer: Any) -> Iterator[str]:
+    kind = roles.kind_of(trainer)
+    for model in roles.language_models(trainer):
+        for config in getattr(roles.uncompiled(model), "peft_config", {}).values():
+            if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+                yield f"{type(config).__name__} depends on where a token stands in its row"
+        core = roles.core(model)
+        try:
+            examine(core)
+            if kind == "distillation":
+                distillation.check_seam(trainer)
+            elif kind == "reward":
+                routing.check_classifier(core)
+            else:
+                routing.head_options(core)
+        except Unsupported as reason:
+            yield str(reason)

@@ -1,0 +1,40 @@
+"""The accelerator that a trainer sees during a step."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from neuron_hf.parallel import host_group
+
+_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+
+
+class HostAccelerator:
+    """Says that the device is the CPU, so that the trainer makes its tensors there.
+
+    The real accelerator keeps the real device: were it told otherwise, it would move the model to the CPU.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(self, real: Any) -> None:
+        vars(self)["_real"] = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._real, name, value)
+
+    def prepare(self, *objects: Any, **options: Any) -> Any:
+        if len(objects) == 1 and isinstance(objects[0], DataLoader):
+            return self._real.prepare_data_loader(objects[0], device_placement=False)
+        return self._real.prepare(*objects, **options)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        if host_group.is_distributed() and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+            gathered = host_group.gather(tensor[None])
+            reduce = _REDUCTIONS.get(reduction, torch.sum)
+            return reduce(gathered.float() if reduction == "mean" else gathered, 0)
+        return self._real.reduce(tensor, reduction, scale)

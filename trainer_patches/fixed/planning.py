@@ -1,0 +1,95 @@
+"""The plans of one phase of a run, training or evaluation, from the trainer's settings and data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuron_hf.model.noise import has_dropout
+from neuron_hf.scoring.scorer import Scorer
+from neuron_hf.shapes.plan import Plan
+from neuron_hf.shapes.planner import Examples, Run, make_plan
+from neuron_hf.shapes.shape import MULTIPLE
+from neuron_hf.trainer_patches.fixed import demand, passes, roles
+
+BACKWARD_PASSES = 3  # a recomputed forward, and twice that for the gradients
+REWARD_TEXT_GROWTH = 1.5  # a reward model has its own tokenizer and chat template
+STREAMED_EVALUATION_BATCHES = 100
+
+
+class Phase(NamedTuple):
+    batches: Plan  # of the trained model, its reference and its teachers
+    rewards: Plan  # of reward models
+    generated_rows: int = 0
+    longest_prompt: int = 0
+
+
+def multiple_of(trainer: Any) -> int:
+    multiple = getattr(trainer.args, "pad_to_multiple_of", None)
+    return multiple if isinstance(multiple, int) and multiple > 0 else MULTIPLE
+
+
+def unplanned(trainer: Any) -> Phase:
+    return Phase(Plan(multiple=multiple_of(trainer)), Plan(multiple=multiple_of(trainer)))
+
+
+def for_training(trainer: Any, scorer: Scorer) -> Phase:
+    batches = trainer.state.max_steps * trainer.args.gradient_accumulation_steps
+    return _phase(trainer, scorer, [trainer.train_dataset], trainer._train_batch_size, batches, training=True)
+
+
+def for_evaluation(trainer: Any, scorer: Scorer, dataset: Any, rounds: int = 1) -> Phase:
+    parts = list(dataset.values()) if isinstance(dataset, dict) else [dataset]
+    size = trainer.args.eval_batch_size
+    batches = rounds * sum(_batches_in(trainer, part, size) for part in parts)
+    return _phase(trainer, scorer, parts, size, batches, training=False)
+
+
+def for_precomputing(trainer: Any, scorer: Scorer, dataset: Any, batch_size: int) -> Phase:
+    kinds = demand.of_scored_data(trainer, dataset, batch_size, shares=not has_dropout(scorer.model))
+    run = Run(scorer.work, _batches_in(trainer, dataset, batch_size), passes=1)
+    return unplanned(trainer)._replace(batches=_plan(trainer, kinds, run))
+
+
+def evaluation_rounds(trainer: Any) -> int:
+    if trainer.args.eval_strategy == "steps":
+        return max(1, trainer.state.max_steps // max(1, trainer.state.eval_steps))
+    return math.ceil(trainer.state.num_train_epochs) if trainer.args.eval_strategy == "epoch" else 1
+
+
+def _batches_in(trainer: Any, dataset: Any, size: int) -> int:
+    if not hasattr(dataset, "__len__"):
+        return STREAMED_EVALUATION_BATCHES
+    return math.ceil(len(dataset) / size / trainer.accelerator.num_processes)
+
+
+def _plan(trainer: Any, kinds: Sequence[Examples], run: Run) -> Plan:
+    return make_plan(kinds, run, multiple_of(trainer)) if kinds else Plan(multiple=multiple_of(trainer))
+
+
+def _phase(trainer: Any, scorer: Scorer, datasets: list[Any], size: int, batches: int, training: bool) -> Phase:
+    each = passes.of_batch(trainer, training)
+    run = Run(scorer.work, batches, len(each) + BACKWARD_PASSES * training, passes.variants(trainer, each))
+    shares = not (training and (has_dropout(scorer.model) or trainer.args.neftune_noise_alpha))
+    if roles.kind_of(trainer) not in roles.GENERATING:
+        kinds = [kind for dataset in datasets for kind in demand.of_scored_data(trainer, dataset, size, shares)]
+        return unplanned(trainer)._replace(batches=_plan(trainer, kinds, run))
+
+    prompts = np.concatenate([demand.prompt_lengths(trainer, dataset) for dataset in datasets])
+    group = getattr(trainer, "num_generations" if training else "num_generations_eval", 1)
+    # The rows of one round of generation are shuffled before they are dealt into batches.
+    dealt = getattr(trainer.args, "steps_per_generation", trainer.args.gradient_accumulation_steps) if training else 1
+    room = scorer.architecture.config.max_position_embeddings
+    completion = trainer.args.max_completion_length or room
+    rollouts = demand.Rollouts(prompts, size, group, math.gcd(size, group) if dealt == 1 else 1, completion)
+    rewards = []
+    if roles.reward_models(trainer):
+        texts = np.ceil((prompts + completion) * REWARD_TEXT_GROWTH).astype(int)
+        rewards = [Examples.of_columns([texts], np.array([1]), size * dealt, repeats=group)]
+    return Phase(
+        _plan(trainer, rollouts.examples(shares), run),
+        _plan(trainer, rewards, Run(scorer.work, batches // dealt, passes=1)),
+        size * dealt,
+        int(prompts.max()) + (completion if getattr(trainer, "tools", None) else 0),
+    )

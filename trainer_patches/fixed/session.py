@@ -1,0 +1,115 @@
+"""Puts a trainer on the fixed path for one call of `train`, `evaluate` or `predict`, and takes it off again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from neuron_hf import log
+from neuron_hf.backend import DEVICE
+from neuron_hf.backend.transfer import download
+from neuron_hf.model.steering import overridden
+from neuron_hf.trainer_patches.fixed import eligibility, planning, roles
+from neuron_hf.trainer_patches.fixed.boundary import Boundary
+from neuron_hf.trainer_patches.fixed.warm_up import warm_up
+
+HOST = torch.device("cpu")
+_ATTRIBUTE = "_neuron_boundary"
+
+
+def boundary_of(trainer: Any) -> Boundary | None:
+    """None if the trainer is not on the device, or cannot take the fixed path."""
+    boundary = vars(trainer).get(_ATTRIBUTE)
+    if boundary is not None and boundary.is_running:
+        return boundary
+    if trainer.args.device.type != DEVICE or eligibility.refusal(trainer):
+        return None
+    roles.drop_compile_wrappers(trainer)
+    if boundary is None or boundary.accelerator is not trainer.accelerator:
+        boundary = vars(trainer)[_ATTRIBUTE] = Boundary(trainer)
+    return boundary
+
+
+@contextmanager
+def entered(trainer: Any) -> Iterator[None]:
+    boundary = boundary_of(trainer)
+    if boundary is None or boundary.is_running:
+        yield
+        return
+    log.announce_once(f"{type(trainer).__name__} takes the fixed path")
+    wrappers: dict[str, Callable[..., Any]] = {
+        "training_step": _training_step,
+        "prediction_step": _prediction_step,
+        "evaluation_loop": _evaluation_loop,
+        "get_batch_samples": _get_batch_samples,
+        "_get_dataloader": _get_dataloader,
+        "_maybe_log_save_evaluate": _maybe_log,
+    }
+    methods = {name: partial(wrapper, boundary, getattr(trainer, name)) for name, wrapper in wrappers.items()}
+    handler = trainer.callback_handler
+    with (
+        overridden(boundary, is_running=True),
+        overridden(trainer, _prepare_input=lambda data: data, **methods),
+        overridden(handler, on_train_begin=partial(_on_train_begin, boundary, handler.on_train_begin)),
+    ):
+        yield
+
+
+@contextmanager
+def precomputing(trainer: Any, dataset: Any, batch_size: int) -> Iterator[None]:
+    boundary = boundary_of(trainer)
+    if boundary is None:
+        yield
+        return
+    with boundary.on_host(planning.for_precomputing(trainer, boundary.scorer(trainer.model), dataset, batch_size)):
+        yield
+
+
+def _on_train_begin(boundary: Boundary, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Only now are the batch size, the run's length and the model's wrappers settled."""
+    trainer = boundary.trainer
+    scorer = boundary.scorer(trainer.model)
+    boundary.training = planning.for_training(trainer, scorer)
+    if trainer.eval_dataset is not None:
+        rounds = planning.evaluation_rounds(trainer)
+        boundary.evaluation = planning.for_evaluation(trainer, scorer, trainer.eval_dataset, rounds)
+    log.announce("planned shapes: " + ("; ".join(map(str, boundary.training.batches.shapes)) or "from the first batch"))
+    warm_up(boundary)
+    trainer._tr_loss = torch.zeros(())  # so the running loss, its NaN filter and its logging never wait
+    return original(*args, **kwargs)
+
+
+def _training_step(boundary: Boundary, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    with boundary.on_host(boundary.training):
+        return original(roles.uncompiled(model), *args, **kwargs)
+
+
+def _prediction_step(boundary: Boundary, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    with boundary.on_host(boundary.evaluation):
+        return original(roles.uncompiled(model), *args, **kwargs)
+
+
+def _evaluation_loop(boundary: Boundary, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    trainer = boundary.trainer
+    if not boundary.evaluation.batches.shapes:
+        boundary.evaluation = planning.for_evaluation(trainer, boundary.scorer(trainer.model), loader.dataset)
+    return original(loader, *args, **kwargs)
+
+
+def _get_batch_samples(boundary: Boundary, original: Callable[..., Any], batches: Any, count: int, device: Any) -> Any:
+    return original(batches, count, HOST)
+
+
+def _get_dataloader(boundary: Boundary, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with boundary.host_accelerator():
+        return original(*args, **kwargs)
+
+
+def _maybe_log(
+    boundary: Boundary, original: Callable[..., Any], loss: torch.Tensor, norm: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if boundary.trainer.control.should_log and isinstance(norm, torch.Tensor) and not norm.is_cpu:
+        (norm,) = download([norm])
+    return original(loss, norm, *args, **kwargs)

@@ -1,0 +1,133 @@
+"""Compiles every planned shape before the first step, and leaves weights, gradients and generators as they were."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from neuron_hf.head.blocks import Projection, Transform
+from neuron_hf.head.divergence import Side, divergence
+from neuron_hf.model.steering import overridden
+from neuron_hf.parallel import host_group
+from neuron_hf.scoring.scorer import Batch, Scorer
+from neuron_hf.shapes.shape import Shape
+from neuron_hf.trainer_patches.fixed import passes, roles, routing
+from neuron_hf.trainer_patches.fixed.boundary import Boundary
+from neuron_hf.trainer_patches.fixed.planning import Phase
+
+Job = Callable[[], None]
+
+
+def warm_up(boundary: Boundary) -> None:
+    trainer = boundary.trainer
+    jobs = [*_jobs(boundary, boundary.training, True), *_jobs(boundary, boundary.evaluation, False)]
+    jobs += _generation_jobs(boundary)
+    quiet = trainer.args.disable_tqdm or not trainer.is_local_process_zero()
+    with _untouched(trainer.model):
+        for job in tqdm(jobs, desc="[neuron-hf] compiling", unit="pass", disable=quiet):
+            job()
+    host_group.barrier()  # a collective on the device gives up on a rank that compiles for 30 s
+
+
+@contextmanager
+def _untouched(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        model.zero_grad()  # Trainer has just done the same
+        for module, mode in modes:
+            module.training = mode
+
+
+def _jobs(boundary: Boundary, phase: Phase, training: bool) -> Iterator[Job]:
+    trainer = boundary.trainer
+    each = passes.of_batch(trainer, training)
+    if roles.kind_of(trainer) == "distillation":
+        each = each[:1]  # its teachers run with it
+    # The largest first: if memory is short, that shows before the others have been compiled.
+    for shape in reversed(phase.batches.shapes):
+        for one in each:
+            yield partial(_run_pass, boundary, phase, shape, one, training)
+    for model in roles.reward_models(trainer):
+        if scorer := boundary.reward_scorer(model):
+            for shape in reversed(phase.rewards.shapes):
+                yield partial(_run_reward_model, boundary, phase, shape, scorer)
+
+
+def _generation_jobs(boundary: Boundary) -> list[Job]:
+    trainer, phases = boundary.trainer, (boundary.training, boundary.evaluation)
+    if roles.kind_of(trainer) not in roles.GENERATING or trainer.args.use_vllm:
+        return []
+    from neuron_hf.generation import engine_for
+
+    model = roles.core(trainer.model)
+    return engine_for(model).prepare(
+        trainer.generation_config,
+        rows=max(phase.generated_rows for phase in phases),
+        longest_prompt=max(phase.longest_prompt for phase in phases),
+        dtype=torch.bfloat16 if trainer.args.bf16 else model.dtype,
+        steps=trainer.state.max_steps,
+    )
+
+
+def _small_batch(scorer: Scorer) -> Batch:
+    token = 1 if scorer.architecture.config.pad_token_id == 0 else 0
+    return Batch(torch.full((1, 2), token), torch.ones(1, 2, dtype=torch.long))
+
+
+def _run_pass(boundary: Boundary, phase: Phase, shape: Shape, one: passes.Pass, training: bool) -> None:
+    trainer, scorer = boundary.trainer, boundary.scorer(one.model)
+    trainer.model.train(training)
+    offloading = getattr(trainer, "maybe_activation_offload_context", nullcontext()) if training else nullcontext()
+    with (
+        boundary.on_host(phase),
+        overridden(phase.batches, shapes=[shape]),
+        overridden(scorer, usage=scorer.usage),
+        torch.set_grad_enabled(one.with_gradients),
+        one.context(),
+        offloading,
+    ):
+        loss = _loss(boundary, scorer, one)
+        if one.with_gradients:
+            loss.backward()
+
+
+def _loss(boundary: Boundary, scorer: Scorer, one: passes.Pass) -> torch.Tensor:
+    batch, kind = _small_batch(scorer), roles.kind_of(boundary.trainer)
+    if kind == "distillation":
+        return _distillation_loss(boundary, scorer, batch)
+    with boundary.accelerator.autocast():
+        if kind == "reward":
+            return scorer.row_scores(batch).sum()
+        options = routing.head_options(scorer.model)
+        scores = scorer.token_scores(batch, batch.input_ids[:, 1:], options, one.with_balancing_loss)
+    return scores["log_probs"].sum() + scores.get("aux_loss", 0)
+
+
+def _distillation_loss(boundary: Boundary, student: Scorer, batch: Batch) -> torch.Tensor:
+    trainer: Any = boundary.trainer
+
+    def side(scorer: Scorer) -> Side:
+        receipt = boundary.completion_states(scorer.model, batch.input_ids, torch.ones_like(batch.input_ids), 1)
+        head, architecture = scorer.model.get_output_embeddings(), scorer.architecture
+        dtype = receipt.states.dtype
+        transform = Transform(dtype, architecture.logit_scale, architecture.logit_softcap, trainer.temperature)
+        return Side(receipt.states, receipt.slot_of[0], Projection(head.weight, head.bias, transform))
+
+    mine, loss = side(student), torch.zeros(())
+    for teacher in roles.teachers(trainer):
+        with torch.no_grad():
+            theirs = side(boundary.scorer(teacher.eval()))
+        loss = loss + divergence(mine, theirs, trainer.beta, student.plan.tile)[0].sum()
+    return loss
+
+
+def _run_reward_model(boundary: Boundary, phase: Phase, shape: Shape, scorer: Scorer) -> None:
+    with boundary.on_host(phase), overridden(phase.rewards, shapes=[shape]):
+        with torch.inference_mode(), boundary.accelerator.autocast():
+            scorer.row_scores(_small_batch(scorer))
