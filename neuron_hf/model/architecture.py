@@ -9,7 +9,8 @@ from transformers.utils import output_capturing
 
 # In these, tokens meet only in causal attention and positions are data. Each is tested against the stock model.
 FAMILIES = frozenset(
-    ["gemma", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"]
+    {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3"}
+    | {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"}
 )
 
 

@@ -1,4 +1,4 @@
-"""For a call from the host that has no fixed layout: pad it to a bucket, run the stock forward, bring the answer back."""
+"""A call from the host that has no fixed layout: pad it to a bucket, run the stock forward, fetch the answer."""
 
 from collections.abc import Callable
 from typing import Any

@@ -9,7 +9,10 @@ from neuron_hf.trainer_patches.fixed import distillation, roles, routing
 
 # Overriding these does not touch the tensors of a step.
 HARMLESS_OVERRIDES = frozenset(
-    ["__init__", "train", "evaluate", "predict", "log", "log_metrics", "save_model", "save_state", "save_metrics", "push_to_hub", "create_model_card", "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler", "get_decay_parameter_names", "_save", "_save_checkpoint", "_get_train_sampler", "_get_eval_sampler", "_prepare_dataset"]
+    {"train", "evaluate", "predict", "log", "log_metrics", "push_to_hub", "create_model_card", "_prepare_dataset"}
+    | {"save_model", "save_state", "save_metrics", "_save", "_save_checkpoint"}
+    | {"create_optimizer", "create_scheduler", "create_optimizer_and_scheduler", "get_decay_parameter_names"}
+    | {"_get_train_sampler", "_get_eval_sampler"}
 )
 # The private methods of Trainer through which we hold tensors on the host.
 SEAMS = ("_prepare_input", "_get_dataloader", "get_batch_samples", "_maybe_log_save_evaluate")

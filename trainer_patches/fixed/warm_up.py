@@ -128,6 +128,6 @@ def _distillation_loss(boundary: Boundary, student: Scorer, batch: Batch) -> tor
 
 
 def _run_reward_model(boundary: Boundary, phase: Phase, shape: Shape, scorer: Scorer) -> None:
-    with boundary.on_host(phase), overridden(phase.rewards, shapes=[shape]):
-        with torch.inference_mode(), boundary.accelerator.autocast():
-            scorer.row_scores(_small_batch(scorer))
+    only_this = overridden(phase.rewards, shapes=[shape])
+    with boundary.on_host(phase), only_this, torch.inference_mode(), boundary.accelerator.autocast():
+        scorer.row_scores(_small_batch(scorer))

@@ -1,0 +1,4 @@
+"""The cells that take the bucketed path."""
+
+IN_CI = []
+OTHERS = []

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.matrix.cells import CELLS
+from tests.matrix.parity import judge
+
+
+@pytest.mark.parametrize(
+    "cell", [pytest.param(cell, id=name, marks=() if cell.ci else pytest.mark.full) for name, cell in CELLS.items()]
+)
+def test_cell_matches_stock(cell, record_property):
+    if cell.needs:
+        pytest.importorskip(cell.needs)
+    verdict = judge(cell)
+    ours = verdict.ours
+    figures = {"programs": ours.programs, "late": ours.late_compiles, "matches": verdict.matches}
+    record_property("verdict", {"cell": cell.name, "path": verdict.path, "errors": verdict.errors} | figures)
+    assert verdict.path == cell.path, verdict.output
+    assert verdict.matches, (verdict.errors, verdict.worst_metric)
+    if cell.path == "fixed":
+        assert "the compiler rejected" not in verdict.output
+        assert ours.fallbacks == 0
+    if not cell.compiles_late:
+        assert ours.late_compiles == 0
