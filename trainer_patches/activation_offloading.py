@@ -1,6 +1,7 @@
 """Make `activation_offloading=True` park saved activations on the host, over a stream of the device.
 
 Why: older TRL asks for a CUDA stream on any device it does not know, and would offload nothing from that device.
+    Newer TRL has the right streams, but lets Dynamo trace its hooks, which then switch streams inside a graph.
 Remove when: `needed` is false on the oldest supported TRL.
 """
 
@@ -26,15 +27,24 @@ COPIES_IN_FLIGHT = 2  # each holds its source on the device
 
 
 def needed(module: ModuleType) -> bool:
-    return not hasattr(module.OffloadActivations(use_streams=False), "device_module")
+    hooks = module.OffloadActivations(use_streams=False)
+    return not (_knows_any_device(module) and hasattr(hooks.pack_hook, "_torchdynamo_disable"))
 
 
 def apply(module: ModuleType, undo: ExitStack) -> None:
-    wrap(module, "get_act_offloading_ctx_manager", _make_context, undo)
+    wrap(module, "get_act_offloading_ctx_manager", functools.partial(_make_context, _knows_any_device(module)), undo)
 
 
-def _make_context(original: Callable[..., Any], model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return original(model, *args, **kwargs) if cpu_requested() else Offloading(model)
+def _knows_any_device(module: ModuleType) -> bool:
+    return hasattr(module.OffloadActivations(use_streams=False), "device_module")
+
+
+def _make_context(theirs_works: bool, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if cpu_requested():
+        return original(model, *args, **kwargs)
+    hooks = original(model, *args, **kwargs) if theirs_works else Offloading(model)
+    hooks.pack_hook, hooks.unpack_hook = map(torch.compiler.disable, (hooks.pack_hook, hooks.unpack_hook))
+    return hooks
 
 
 @dataclass

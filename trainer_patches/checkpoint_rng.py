@@ -1,9 +1,11 @@
 """Save the device's random state in checkpoints, and restore it on resume.
 
-Why: `Trainer` knows the generators of other accelerators, but not this one.
+Why: `Trainer` knows the generators of other accelerators, but not this one. The core's own generator cannot be
+    read, only seeded, so each checkpoint starts a new stream: the run that goes on and the run that resumes share it.
 Remove when: `needed` is false on the oldest supported Transformers.
 """
 
+import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -32,7 +34,7 @@ def _save(original: Callable[..., None], trainer: Any, output_dir: str) -> None:
     original(trainer, output_dir)
     if trainer.args.device.type == DEVICE:
         path = _state_file(trainer, output_dir)
-        entry = {"version": VERSION, "state": torch.get_device_module(DEVICE).get_rng_state()}
+        entry = {"version": VERSION, "state": _start_new_stream(trainer.state.global_step)}
         torch.save(_read(path) | {DEVICE: entry}, path)
 
 
@@ -40,10 +42,20 @@ def _load(original: Callable[..., None], trainer: Any, checkpoint: str | None) -
     if trainer.args.device.type == DEVICE and checkpoint and (path := _state_file(trainer, checkpoint)).is_file():
         entry = _read(path).get(DEVICE)
         if isinstance(entry, dict) and entry.get("version") == VERSION:
-            torch.get_device_module(DEVICE).set_rng_state(entry["state"])
+            device = torch.get_device_module(DEVICE)
+            device.manual_seed(0)  # setting the state that it already reports would do nothing
+            device.set_rng_state(entry["state"])
         else:
             log.warn_once(f"{path} has no `{DEVICE}` state that this release reads, so random draws there start afresh")
     original(trainer, checkpoint)  # last, because setting the device's state also reseeds the CPU
+
+
+def _start_new_stream(step: int) -> torch.Tensor:
+    device, host_state = torch.get_device_module(DEVICE), torch.get_rng_state()
+    digest = hashlib.sha256(repr((device.get_rng_state().tolist(), step)).encode()).digest()
+    device.manual_seed(int.from_bytes(digest[:4], "little"))
+    torch.set_rng_state(host_state)
+    return device.get_rng_state()
 
 
 def _state_file(trainer: Any, folder: str) -> Path:

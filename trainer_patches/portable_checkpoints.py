@@ -39,7 +39,7 @@ def _save_model(original: Callable[..., None], trainer: Any, output_dir: str | N
     from transformers.trainer import TRAINING_ARGS_NAME
 
     original(trainer, output_dir, *a, **kw)
-    if trainer.args.device.type == DEVICE:
+    if trainer.args.device.type == DEVICE and trainer.args.should_save:
         portable = copy.copy(trainer.args)
         portable.distributed_state = None
         vars(portable).pop("_setup_devices", None)  # a cached property, so the reader finds its own device

@@ -65,6 +65,8 @@ def _score_portably(
 def _add_fused_lm_head(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     forward = model.forward.__func__
+    # Dynamo cannot know that the mask now selects every row. It still compiles what this calls, the backbone.
+    untraced = torch.compiler.disable(forward, recursive=False)
 
     @functools.wraps(forward)
     def forward_on_all_rows(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +78,7 @@ def _add_fused_lm_head(original: Callable[..., None], model: Any, *args: Any, **
         mask = labelled[:, 1:] if name == "labels" else labelled
         if kwargs.get("num_items_in_batch") is None:
             kwargs["num_items_in_batch"] = mask.float().sum().clamp(min=1)
-        output = forward(self, *args, **kwargs)
+        output = untraced(self, *args, **kwargs)
         output.label_mask = mask
         return output
 
