@@ -46,7 +46,7 @@ def _load_adapter(original: Callable[..., Any], cls: type, model: Any, *args: An
 
 
 def _init_trainer(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    model = args[0] if args else kwargs.get("model")
+    model: Any = args[0] if args else kwargs.get("model")
     if not _is_compiled(model) or cpu_requested():
         return original(trainer, *args, **kwargs)
     config = next((value for value in (*args, *kwargs.values()) if hasattr(value, "torch_compile_backend")), None)

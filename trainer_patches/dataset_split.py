@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-import numpy as np
+from numpy.random import MT19937, mtrand
 
 from neuron_hf.trainer_patches.patching import mentions, wrap
 from neuron_hf.trainer_patches.run_device import cpu_requested
@@ -27,12 +27,12 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
 
 
 def _get_dataset(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    generator = np.random.get_bit_generator()
+    generator = mtrand.get_bit_generator()
     seeded_by_script = generator.seed_seq is None  # `np.random.seed` discards the entropy that it began with
     if seeded_by_script or cpu_requested():
         return original(*args, **kwargs)
-    np.random.set_bit_generator(np.random.MT19937(SEED))
+    mtrand.set_bit_generator(MT19937(SEED))
     try:
         return original(*args, **kwargs)
     finally:
-        np.random.set_bit_generator(generator)
+        mtrand.set_bit_generator(generator)

@@ -25,6 +25,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "vision_padding": _trl("trainer", "sft", "dpo", "kto"),
     "prompt_padding": _trl("trainer", *_GENERATING),
     "static_compile": ("accelerate.utils.dataclasses", "transformers.modeling_utils"),
+    "checkpoint_outside_graph": ("transformers.modeling_layers",),
     "static_cache": ("transformers.cache_utils",),
     "generation": ("transformers.generation.utils",),  # inside the next, to see the autocast that it opens
     "static_generation": ("transformers.generation.utils", *_trl("trainer", *_GENERATING)),
@@ -41,8 +42,11 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "gpu_arguments": ("transformers.training_args",),
     "gpu_kernels": ("transformers.modeling_utils",),
     "cuda_calls": ("transformers.modeling_utils",),
+    "vllm_server": ("trl.generation.vllm_client", *_trl("trainer", *_GENERATING)),
     "host_collectives": ("accelerate.utils.operations", "transformers.trainer_pt_utils"),
     "fixed_path": ("transformers.trainer", "trl.trainer.utils", *_trl("trainer", "dpo", "kto", "distillation")),
+    "bucketed_path": ("transformers.trainer",),
+    "run_summary": ("transformers.trainer",),
 }
 
 

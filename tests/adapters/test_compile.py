@@ -31,14 +31,14 @@ def test_old_trl_goes_symbolic_without_us():
         )
 
 
-def compiled_run():
-    logs = runs.train(torch_compile=True, gradient_checkpointing=False, **TWO_LENGTHS)
+def compiled_run(checkpointing):
+    logs = runs.train(torch_compile=True, gradient_checkpointing=checkpointing, **TWO_LENGTHS)
     return logs, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-@runs.every_release
-def test_two_lengths_compile_quietly_and_match_the_cpu(release):
-    (logs, graphs), output = processes.call(runs.adapted(release), compiled_run)
+@pytest.mark.parametrize(("release", "checkpointing"), [("1.14.2", True), ("1.15.0", True), (runs.NEWEST, False)])
+def test_two_lengths_compile_quietly_and_match_the_cpu(release, checkpointing):
+    (logs, graphs), output = processes.call(runs.adapted(release), compiled_run, checkpointing)
     expected = runs.value(processes.CPU, runs.train, use_cpu=True, **TWO_LENGTHS)
     assert graphs >= 2
     assert runs.curve(logs) == pytest.approx(runs.curve(expected), rel=1e-3)

@@ -11,7 +11,7 @@ from neuron_hf.trainer_patches import patching, registry
 from tests.adapters import runs
 from tests.support import processes
 
-ONLY_FOR_OLD = {"padding", "vision_padding", "prompt_padding", "portable_head"}
+ONLY_FOR_OLD = {"padding", "vision_padding", "prompt_padding", "checkpoint_outside_graph", "portable_head"}
 
 
 def import_targets():
