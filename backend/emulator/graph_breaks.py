@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import fx
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import builder
@@ -12,6 +13,7 @@ from neuron_hf.backend import DEVICE
 
 SORT_LIMIT = 16384
 NO_LOWERING = {"grouped_mm", "multinomial", "randperm", "kthvalue", "median", "nanmedian", "mode", "quantile"}
+OBJECT_COLLECTIVES = ("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list")
 
 
 def install() -> None:
@@ -25,13 +27,16 @@ def install() -> None:
         return original(node, *args, **kwargs)
 
     builder.get_fake_value = get_fake_value
+    for name in OBJECT_COLLECTIVES if dist.is_available() else ():
+        setattr(dist, name, torch._dynamo.disable(getattr(dist, name)))
 
 
 def _reason(node: fx.Node) -> str | None:
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0].strip("_")
     if name not in ("sort", "argsort", "topk", *NO_LOWERING) or node.op not in ("call_function", "call_method"):
         return None
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta.get("example_value"))
+    examples: Any = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta.get("example_value"))
+    args, kwargs = examples
     first = args[0] if args else kwargs.get("input")
     if DEVICE not in str(first.device if isinstance(first, torch.Tensor) else kwargs.get("device")):
         return None

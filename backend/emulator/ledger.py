@@ -18,7 +18,12 @@ from neuron_hf.backend.emulator.native import core
 FALLBACK = "fallback: "  # starts the reason of a sync that is one
 DISK_FORMAT = "emulated-v1"  # a folder of its own, so that a real cache is never mixed with these empty files
 _COMPILER_SETTINGS = ("NEURON_CC_FLAGS", "NEURON_COMPILER_OPT_LEVEL", "NEURON_LOGICAL_NC_CONFIG")
-_NOT_THE_CAUSE = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
+_NOT_THE_CAUSE = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    "<frozen",
+    "<eval_with_key",
+)
 
 
 @dataclasses.dataclass

@@ -33,9 +33,10 @@ def restore_mutations(graph: fx.Graph) -> None:
 class _Chain:
     """The ops that lead from an input to the value that is copied over it."""
 
-    def __init__(self, copy: fx.Node) -> None:
-        self.copy: Any = copy
-        self.input, self.final = self.copy.args[:2]
+    def __init__(self, copy: Any) -> None:
+        self.copy: fx.Node = copy
+        self.input: fx.Node = copy.args[0]
+        self.final: fx.Node = copy.args[1]
         self.writes: set[fx.Node] = set()
         self.already_there: set[fx.Node] = set()  # put-backs whose part was changed in place
         self.rooted = _same_place(self._place(self.final), self._place(self.input))

@@ -75,7 +75,7 @@ def _run(name: str, original: Any, keys: Any, *args: Any) -> Any:
 
     done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     done.set_result(outputs)
-    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
     return (args[0], work) if isinstance(result, tuple) else work
 
 

@@ -100,9 +100,10 @@ def test_random_draws_are_not_baked_in():
 
 
 def test_intermediates_are_freed_as_the_graph_runs():
-    x = ones(1024)
+    x, chain = ones(1024), compiled(lambda x: x.sin().cos().exp().tanh().neg())
+    chain(x)
     with counted() as gained:
-        compiled(lambda x: x.sin().cos().exp().tanh().neg())(x)
+        chain(x)
     assert gained.peak_bytes == 2 * x.nbytes
 
 

@@ -92,6 +92,8 @@ def collective_counts(rank):
     summed = torch.compile(lambda x: functional.all_reduce(x * 2, "sum", dist.group.WORLD) + 1, backend="neuron")
     with counted() as compiled:
         result = summed(long)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda: dist.all_gather_object([None, None], rank), backend="neuron", fullgraph=True)()
     with counted() as barrier:
         dist.barrier()
     return (
