@@ -52,7 +52,7 @@ def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: An
         return original(model, *args, **kwargs)
     # Imported late: this adapter is applied while Transformers' modelling code is still loading.
     from neuron_hf.generation import engine_for
-    from neuron_hf.generation.options import read_options
+    from neuron_hf.generation.options import PROMPT_ARGUMENTS, read_options
     from neuron_hf.model.architecture import Unsupported
 
     _, *names = inspect.signature(original).bind(model, *args, **kwargs).arguments
@@ -61,7 +61,7 @@ def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: An
     home = next((tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)), model.device)
     try:
         engine = engine_for(model)
-        options = read_options(model, **_with_prompts_on_host(arguments))
+        options = read_options(model, **_fetched(arguments, PROMPT_ARGUMENTS))
     except Unsupported as reason:
         log.warn_once(f"{reason}, so this call takes stock `generate`, which compiles for each new length")
     else:
@@ -69,8 +69,8 @@ def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: An
     return _stock_generate(original, model, arguments, home)
 
 
-def _with_prompts_on_host(arguments: dict[str, Any]) -> dict[str, Any]:
-    tensors = {name: arguments.get(name) for name in ("inputs", "input_ids", "attention_mask")}
+def _fetched(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    tensors = {name: arguments.get(name) for name in names}
     remote = {name: x for name, x in tensors.items() if isinstance(x, torch.Tensor) and x.device.type == DEVICE}
     return arguments | dict(zip(remote, download(list(remote.values())), strict=True)) if remote else arguments
 

@@ -20,10 +20,12 @@ from neuron_hf.generation.runner import Runner, cache_layout, open_runner
 from neuron_hf.generation.sampler import Sampling
 from neuron_hf.generation.scheduler import Request, Scheduler
 from neuron_hf.generation.transcript import Transcript
+from neuron_hf.generation.vision import examine_decoder
 from neuron_hf.model import noise
-from neuron_hf.model.architecture import Unsupported, examine
+from neuron_hf.model.architecture import Unsupported
 
 _CACHE_SHARE = 0.25  # of the device's memory; the rest is for weights, gradients and optimizer states
+_HORIZON = 512  # new tokens that an unprepared call is given room for at first; many ask for far more than they use
 _RANK_STRIDE = 0x9E3779B1  # odd, so no two ranks share a seed
 _engines: "weakref.WeakKeyDictionary[Any, Engine]" = weakref.WeakKeyDictionary()
 
@@ -75,6 +77,7 @@ class Engine:
         self.plan = self._make_plan(longest_prompt + options.new_tokens, options.new_tokens, autocast)
         return self._warm_up_jobs(self.plan, options.sampling, autocast, logprobs=False)
 
+    @torch.inference_mode(False)  # the runner leaves that mode, and writes to the transcript from there
     def generate(self, options: Options, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The prompts and their completions, on the host, as stock `generate` lays them out."""
         positions = self._absolute_positions()
@@ -85,7 +88,7 @@ class Engine:
         )
         if min(limits) < 1:
             raise too_long
-        requests = [Request(prompt, limit) for prompt, limit in zip(options.prompts, limits, strict=True)]
+        requests = [Request(*fields) for fields in zip(options.prompts, limits, options.pictures, strict=True)]
         transcript = Transcript(options, requests)
         self.run(requests, options.sampling, options.stop_tokens, dtype=dtype, after_burst=transcript.advance)
         sequences = transcript.close()
@@ -105,21 +108,24 @@ class Engine:
     ) -> None:
         """Fill in each request's tokens. `dtype` is the compute dtype, unless `prepare` has fixed one."""
         autocast = self._autocast(dtype)
-        plan = self._plan_covering(requests, autocast)
-        for job in self._warm_up_jobs(plan, sampling, autocast, logprobs):
-            job()
         if sampling.temperature is not None:
             for request, seed in zip(requests, _seeds(len(requests)), strict=True):
                 request.seed = seed
-        scheduler = Scheduler(plan, requests, stop_tokens)
-        with self._open(plan, sampling, autocast, logprobs) as runner:
-            while self._burst(scheduler, runner):
-                after_burst()
+        # Requests that outgrow the cache go on under a larger plan, with what they have written as their prompt.
+        while unfinished := [request for request in requests if not request.finished]:
+            plan = self._plan_covering(unfinished, autocast)
+            for job in self._warm_up_jobs(plan, sampling, autocast, logprobs):
+                job()
+            scheduler = Scheduler(plan, unfinished, stop_tokens)
+            with self._open(plan, sampling, autocast, logprobs) as runner:
+                while self._burst(scheduler, runner):
+                    after_burst()
+            del runner  # its cache, before the next is allocated
         self.usage.tokens += sum(len(request.tokens) for request in requests)
 
     def _burst(self, scheduler: Scheduler, runner: Runner) -> bool:
         for slot, request in scheduler.admit():
-            runner.load(slot, request.prompt)
+            runner.load(slot, request)
         if not scheduler.running:
             return False
         for source, target in scheduler.narrow():
@@ -131,18 +137,21 @@ class Engine:
         return True
 
     def _plan_covering(self, requests: Sequence[Request], autocast: torch.dtype | None) -> Plan:
-        length = max(len(request.prompt) + request.limit for request in requests)
+        limits = [each.limit if self._dtype else min(each.limit, len(each.tokens) + _HORIZON) for each in requests]
+        length = max(len(request.prompt) + limit for request, limit in zip(requests, limits, strict=True))
         rows = self._rows if self._dtype else max(self._rows, min(MOST_SLOTS, with_headroom(len(requests))))
         if self.plan is None or length > self.plan.capacity or rows > self._rows:
             self._rows = rows
             length = max(with_headroom(length), self.plan.capacity if self.plan else 0)
-            self.plan = self._make_plan(length, max(request.limit for request in requests), autocast)
+            self.plan = self._make_plan(length, max(limits), autocast)
             log.announce(f"compiling generation for {self.plan}")
         return self.plan
 
     def _make_plan(self, length: int, new_tokens: int, autocast: torch.dtype | None) -> Plan:
         memory = getattr(torch, DEVICE).get_device_properties().total_memory or sys.maxsize  # 0 if it is unknown
-        cache_tokens = int(memory * _CACHE_SHARE) // cache_layout(examine(self._model()), autocast).bytes_a_token
+        cache_tokens = (
+            int(memory * _CACHE_SHARE) // cache_layout(examine_decoder(self._model()), autocast).bytes_a_token
+        )
         length = min(length, self._absolute_positions() + 1)
         return make_plan(
             rows=self._rows, length=length, new_tokens=new_tokens, rounds=self._rounds, cache_tokens=cache_tokens
@@ -159,7 +168,7 @@ class Engine:
                     runner.decode([None] * width, [context])
                 else:
                     runner.prefill([0], 0, context)
-                    runner.load(0, (0,))
+                    runner.load(0, Request((0,), 1))
             self._warm.add((*setting, width, context))
 
         setting = (plan, sampling.program, autocast, logprobs)
@@ -168,7 +177,7 @@ class Engine:
 
     def _open(self, plan: Plan, sampling: Sampling, autocast: torch.dtype | None, logprobs: bool) -> Any:
         model = self._model()
-        return open_runner(model, examine(model), plan, sampling, autocast, logprobs)
+        return open_runner(model, examine_decoder(model), plan, sampling, autocast, logprobs)
 
     def _autocast(self, dtype: torch.dtype | None) -> torch.dtype | None:
         """None runs each weight in its own dtype."""
@@ -176,12 +185,12 @@ class Engine:
         return None if dtype == torch.float32 else dtype
 
     def _absolute_positions(self) -> int:
-        architecture = examine(self._model())
+        architecture = examine_decoder(self._model())
         return architecture.config.max_position_embeddings if architecture.rotary is None else sys.maxsize
 
 
 def _check_model(model: Any) -> None:
-    examine(model)
+    examine_decoder(model)
     if model.get_output_embeddings() is None:
         raise Unsupported(f"{type(model).__name__} has no language-model head")
     if any(weight.device.type != DEVICE for weight in model.parameters()):

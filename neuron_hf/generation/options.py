@@ -7,9 +7,11 @@ import torch
 import transformers as hf
 from transformers.generation import GenerationMode
 
+from neuron_hf.generation import vision
 from neuron_hf.generation.sampler import Sampling
 from neuron_hf.model.architecture import Unsupported
 
+PROMPT_ARGUMENTS = ("inputs", "input_ids", "attention_mask", *vision.ARGUMENTS)
 _HONOURED = (
     "max_length max_new_tokens min_length min_new_tokens max_time stop_strings do_sample temperature top_k top_p min_p "
     "repetition_penalty suppress_tokens num_return_sequences pad_token_id bos_token_id eos_token_id"
@@ -29,6 +31,7 @@ _HOST_CRITERIA = (hf.MaxLengthCriteria, hf.MaxTimeCriteria, hf.EosTokenCriteria,
 class Options:
     ids: torch.Tensor  # [rows, width] on the host, left-padded; a prompt is repeated for each sequence to return
     prompts: list[tuple[int, ...]]
+    pictures: list[vision.Pictures | None]
     new_tokens: int
     sampling: Sampling
     criteria: Any
@@ -47,7 +50,7 @@ def read_options(
     tokenizer: Any = None,
     **kwargs: Any,
 ) -> Options:
-    """Takes the arguments of `generate`, by name and with tensors on the host. Raises `Unsupported`."""
+    """Takes the arguments of `generate`, by name and with `PROMPT_ARGUMENTS` on the host. Raises `Unsupported`."""
     sources = (generation_config, model.generation_config)
     defaults = {
         f"has_default_{name}": kwargs.get(name) is None and all(getattr(each, name, None) is None for each in sources)
@@ -56,6 +59,7 @@ def read_options(
     config, unused = model._prepare_generation_config(generation_config, **kwargs)
     ids = unused.pop("input_ids", None) if inputs is None else inputs
     mask = unused.pop("attention_mask", None)
+    images = {name: unused.pop(name, None) for name in vision.ARGUMENTS} if vision.sees_images(model) else {}
     _check_arguments(unused)
     _check_config(config)
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
@@ -65,6 +69,7 @@ def read_options(
     if mask is None:
         mask = model._prepare_attention_mask_for_generation(ids, config, {})
     prompts = _unpadded(ids, mask, model.get_input_embeddings().weight.shape[0])
+    pictures = vision.read_pictures(model, ids, mask, **images)
     width = ids.shape[1]
     config = model._prepare_generated_length(
         config, **defaults, model_input_name="input_ids", input_ids_length=width, inputs_tensor=ids
@@ -79,6 +84,7 @@ def read_options(
     return Options(
         ids=ids.long().repeat_interleave(config.num_return_sequences, dim=0),
         prompts=[prompt for prompt in prompts for _ in range(config.num_return_sequences)],
+        pictures=[each for each in pictures for _ in range(config.num_return_sequences)],
         new_tokens=max(1, criteria.max_length - width),
         sampling=_sampling(processors, config.do_sample, width),
         criteria=criteria,
@@ -98,10 +104,9 @@ def _check_arguments(unused: dict[str, Any]) -> None:
 def _check_config(config: Any) -> None:
     """Options are let in by name, so one that a later release adds is never ignored."""
     defaults = config._get_default_generation_params()
-    for name in vars(hf.GenerationConfig()):
+    for name in (name for name in vars(hf.GenerationConfig()) if name not in _KNOWN and not name.startswith("_")):
         value = getattr(config, name, None)
-        is_set = value is not None and value is not False and value != defaults.get(name)
-        if is_set and name not in _KNOWN and not name.startswith("_"):
+        if value is not None and value is not False and value != defaults.get(name):
             raise Unsupported(f"the engine lacks the option `{name}`")
     if config.cache_implementation not in _EXACT_CACHES:
         raise Unsupported(f"the engine lacks the `{config.cache_implementation}` cache")

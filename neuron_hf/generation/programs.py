@@ -22,8 +22,9 @@ LayerCall = tuple[tuple[Any, ...], dict[str, Any]]
 Entry = tuple[torch.Tensor, torch.Tensor, list[LayerCall]]  # hidden states, positions, each layer's arguments
 
 # The table's columns. The last BURST hold the most recent tokens, the newest on the right.
-_POSITION, _LAST_POSITION, _PRODUCED = slice(0, 1), slice(1, 2), slice(2, 3)
-_SEED, _RECENT, _LATEST = slice(3, 5), slice(5, None), slice(-1, None)
+_POSITION, _PRODUCED, BROKEN, _LAST_POSITION, _ROTARY_SHIFT = (slice(i, i + 1) for i in range(5))
+_SEED, _RECENT, _LATEST = slice(5, 7), slice(7, None), slice(-1, None)
+_UNCHANGING = slice(_LAST_POSITION.start, _SEED.stop)
 
 
 class Head(NamedTuple):
@@ -37,25 +38,34 @@ class Head(NamedTuple):
 def table_row(request: Request | None) -> list[int]:
     if request is None:
         return [0] * (_RECENT.start + BURST)
-    last_position = request.position + request.remaining - 1
-    return [request.position, last_position, len(request.tokens), *request.seed, *[request.latest] * BURST]
+    unchanging = [request.position + request.remaining - 1, request.pictures.shift if request.pictures else 0]
+    return [request.position, len(request.tokens), 0, *unchanging, *request.seed, *[request.latest] * BURST]
 
 
 @region("the embedding of a prompt")
-def begin_chunk(forward: Forward, stem: nn.Module, chunk: torch.Tensor) -> Entry:
-    """`chunk` is [2, tokens]: ids, then positions."""
-    return _enter(forward, stem, chunk[:1], chunk[1:])
+def begin_chunk(forward: Forward, stem: Any, chunk: torch.Tensor, features: torch.Tensor | None) -> Entry:
+    """`chunk` has a row of ids and one of positions. For a model that sees images, `vision.chunk_rows` follow."""
+    ids, positions = chunk[:1], chunk[1:2]
+    if features is None:
+        return _enter(forward, stem, positions, positions, input_ids=ids)
+    embeddings = torch.where(chunk[2, :, None] != 0, features.index_select(0, positions[0]), stem.embed_tokens(ids))
+    return _enter(forward, stem, positions, chunk[3:, None], inputs_embeds=embeddings)
 
 
 @region("the embedding of a decode step")
 def begin_step(forward: Forward, stem: nn.Module, table: torch.Tensor) -> Entry:
-    return _enter(forward, stem, table[:, _LATEST], table[:, _POSITION])
+    positions, ids = table[:, _POSITION], table[:, _LATEST].contiguous()
+    return _enter(forward, stem, positions, positions + table[:, _ROTARY_SHIFT], input_ids=ids)
 
 
-def _enter(forward: Forward, stem: nn.Module, ids: torch.Tensor, positions: torch.Tensor) -> Entry:
+def _enter(
+    forward: Forward, stem: nn.Module, positions: torch.Tensor, position_ids: torch.Tensor, **inputs: Any
+) -> Entry:
+    """`positions` are places in the cache, and `position_ids` what the model is told."""
     calls: list[LayerCall] = []
-    positions = positions.clone(memory_format=torch.contiguous_format)
-    output = forward(stem, input_ids=ids.contiguous(), position_ids=positions, use_cache=False, neuron_calls=calls)
+    # A layer's program must be given whole tensors, not views of the table.
+    positions, position_ids = (x.clone(memory_format=torch.contiguous_format) for x in (positions, position_ids))
+    output = forward(stem, **inputs, position_ids=position_ids, use_cache=False, neuron_calls=calls)
     return output.last_hidden_state, positions, calls
 
 
@@ -100,7 +110,10 @@ def end_step(
         logprobs = torch.cat([logprobs[:, 1:], sampler.logprob(logits, controls, tokens)], dim=1)
     # A row at its limit marks time there, so that it stays inside the context and the model's positions.
     position = torch.minimum(table[:, _POSITION] + 1, table[:, _LAST_POSITION])
-    columns = [position, table[:, _LAST_POSITION], produced + 1, table[:, _SEED], table[:, _RECENT][:, 1:], tokens]
+    broken = table[:, BROKEN]
+    if controls.temperature is not None:  # stock's draw refuses these; its greedy choice does not
+        broken = torch.where(logits.amax(-1, keepdim=True).isfinite(), broken, 1)
+    columns = [position, produced + 1, broken, table[:, _UNCHANGING], table[:, _RECENT][:, 1:], tokens]
     return torch.cat(columns, dim=1), logprobs
 
 

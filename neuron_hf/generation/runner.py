@@ -9,7 +9,7 @@ import torch
 
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.transfer import download, upload
-from neuron_hf.generation import programs
+from neuron_hf.generation import programs, vision
 from neuron_hf.generation.attention import LayerCache
 from neuron_hf.generation.plan import Plan
 from neuron_hf.generation.replica import Replica, matrices
@@ -52,12 +52,13 @@ def open_runner(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(DEVICE, autocast, enabled=autocast is not None):
         replica = Replica(model, architecture, autocast)
         with steered(replica.config):
-            yield Runner(replica, architecture, cache_layout(architecture, autocast), plan, sampling, logprobs)
+            yield Runner(model, replica, architecture, cache_layout(architecture, autocast), plan, sampling, logprobs)
 
 
 class Runner:
     def __init__(
         self,
+        model: Any,
         replica: Replica,
         architecture: Architecture,
         layout: CacheLayout,
@@ -65,9 +66,10 @@ class Runner:
         sampling: Sampling,
         logprobs: bool,
     ) -> None:
+        self._model = model
         self._plan = plan
         self._staging_row = plan.slots
-        self._staged: tuple[int, ...] | None = None
+        self._staged: tuple[Any, ...] | None = None
         self._reports_logprobs = logprobs
         self._controls = sampling.controls()
         self._stem = bare_forward(replica.stem), replica.stem
@@ -75,7 +77,7 @@ class Runner:
         scaling = architecture.logit_scale, architecture.logit_softcap
         self._head = programs.Head(replica.norm, replica.head, replica.head_sets_its_dtype, *scaling)
         # Where a release lets a soft-capped model use SDPA, it drops the cap, in the trainer too.
-        self._caps_scores = architecture.config._attn_implementation == "eager"
+        self._caps_scores = architecture.prefers_eager
 
         shape = (plan.slots + 1, layout.heads, plan.capacity, layout.head_size)
         zeros = functools.partial(torch.zeros, shape, dtype=layout.dtype, device=DEVICE)
@@ -86,22 +88,28 @@ class Runner:
         if sampling.repetition_penalty is not None:
             self._seen = torch.zeros(plan.slots + 1, architecture.config.vocab_size, dtype=torch.bool, device=DEVICE)
             self._rows.append(self._seen)
+        self._features = None
+        if vision.sees_images(model):
+            self._features = replica.stem.embed_tokens.weight.new_zeros(plan.capacity, architecture.config.hidden_size)
 
-    def load(self, slot: int, prompt: tuple[int, ...]) -> None:
-        """Cache all of the prompt but its last token, which the first decode step reads."""
-        if prompt != self._staged:
-            self._stage(prompt)
+    def load(self, slot: int, request: Request) -> None:
+        """Cache all of the request's text but its last token, which the first decode step reads."""
+        if (content := (request.text, request.pictures)) != self._staged:
+            self._stage(*content)
+            self._staged = content
         self.move(self._staging_row, slot)
 
     def move(self, source: int, target: int) -> None:
         programs.copy_row(self._rows, upload(torch.tensor([source, target])))
 
-    def prefill(self, ids: Sequence[int], start: int, context: int) -> None:
+    def prefill(self, ids: Sequence[int], start: int, context: int, pictures: vision.Pictures | None = None) -> None:
         # Padding is written where the next token will be, and no real token looks that far.
         padding = self._plan.chunk - len(ids)
         positions = [*range(start, start + len(ids)), *[start + len(ids)] * padding]
-        chunk = upload(torch.tensor([[*ids, *[0] * padding], positions]))
-        self._run_layers(programs.begin_chunk(*self._stem, chunk), self._staging_row, context)
+        chunk = torch.tensor([[*ids, *[0] * padding], positions])
+        if self._features is not None:
+            chunk = torch.cat([chunk, vision.chunk_rows(pictures, chunk[1])])
+        self._run_layers(programs.begin_chunk(*self._stem, upload(chunk), self._features), self._staging_row, context)
 
     def decode(
         self, slots: Sequence[Request | None], contexts: Sequence[int]
@@ -113,18 +121,24 @@ class Runner:
             hidden = self._run_layers(programs.begin_step(*self._stem, table), 0, context)
             table, logprobs = programs.end_step(self._head, hidden, table, self._controls, self._seen, logprobs)
         results = download([table] if logprobs is None else [table, logprobs])
+        if results[0][:, programs.BROKEN].any():
+            raise RuntimeError(
+                "The model's logits hold `nan` or `inf`, so there is nothing to sample from. If it is being trained, "
+                "it has diverged: resume from an earlier checkpoint with a lower learning rate."
+            )
         tokens, *scores = (result[:, -len(contexts) :].tolist() for result in results)
         return tokens, scores[0] if scores else None
 
-    def _stage(self, prompt: tuple[int, ...]) -> None:
+    def _stage(self, prompt: tuple[int, ...], pictures: vision.Pictures | None) -> None:
+        if pictures is not None and self._features is not None:
+            vision.encode(self._model, pictures, self._features)
         for start in range(0, len(prompt) - 1, self._plan.chunk):
             stop = min(start + self._plan.chunk, len(prompt) - 1)
-            self.prefill(prompt[start:stop], start, self._plan.context_for(stop))
+            self.prefill(prompt[start:stop], start, self._plan.context_for(stop), pictures)
         if self._seen is not None:
             seen = torch.zeros(self._seen.shape[1], dtype=torch.bool)
             seen[list(prompt)] = True
             self._seen[self._staging_row].copy_(upload(seen))
-        self._staged = prompt
 
     def _run_layers(self, entry: programs.Entry, first_row: int, context: int) -> torch.Tensor:
         hidden, positions, calls = entry

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from neuron_hf.generation.plan import Plan
 
@@ -13,10 +14,15 @@ BURST = 16  # decode steps between two waits for the device
 class Request:
     prompt: tuple[int, ...]
     limit: int  # new tokens at most
+    pictures: Any = None  # `vision.Pictures`
     seed: tuple[int, int] = (0, 0)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finished: bool = False
+
+    @property
+    def text(self) -> tuple[int, ...]:
+        return (*self.prompt, *self.tokens)
 
     @property
     def latest(self) -> int:
@@ -37,9 +43,9 @@ class Scheduler:
         self.plan = plan
         self.stop_tokens = stop_tokens
         self.slots: list[Request | None] = [None] * plan.slots
-        groups: dict[tuple[int, ...], list[Request]] = {}
+        groups: dict[tuple[Any, ...], list[Request]] = {}
         for request in requests:
-            groups.setdefault(request.prompt, []).append(request)
+            groups.setdefault((request.text, request.pictures), []).append(request)
         # Equal prompts are admitted one after another, so that one prefill serves them all.
         self._waiting = deque(request for group in groups.values() for request in group)
 
@@ -48,9 +54,9 @@ class Scheduler:
         return [request for request in self.slots if request]
 
     def admit(self) -> Iterator[tuple[int, Request]]:
-        """Free the slots of finished requests, and give them to waiting ones."""
+        """Free the slots of requests that have finished or outgrown the cache, and give them to waiting ones."""
         for slot, request in enumerate(self.slots):
-            if request is None or request.finished:
+            if request is None or request.finished or not self._has_room(request):
                 self.slots[slot] = request = self._next_waiting()
                 if request:
                     yield slot, request
@@ -85,6 +91,9 @@ class Scheduler:
                 if logprobs is not None:
                     request.logprobs.append(logprobs[slot][step])
                 request.finished = token in self.stop_tokens or not request.remaining
+
+    def _has_room(self, request: Request) -> bool:
+        return request.position + min(BURST, request.remaining) <= self.plan.capacity
 
     def _next_waiting(self) -> Request | None:
         while self._waiting:

@@ -1,0 +1,120 @@
+"""In fp32, greedy output equals stock `generate` token for token."""
+
+import peft
+import pytest
+import torch
+
+from neuron_hf.generation import engine_for
+from neuron_hf.model.architecture import FAMILIES
+from tests.generation.common import batch, on_device, pair, prompts
+from tests.support import processes, releases, tiny
+
+# Absolute positions; soft-caps and windows; sinks and experts.
+QUICK = {"gpt2", "gemma2", "gpt_oss"}
+
+
+def assert_same(stock, model, inputs, **options):
+    before = engine_for(getattr(model, "get_base_model", lambda: model)()).usage.tokens
+    expected, actual = stock.generate(**inputs, **options), model.generate(**inputs, **options)
+    assert engine_for(getattr(model, "get_base_model", lambda: model)()).usage.tokens > before
+    assert (actual.dtype, actual.device) == (expected.dtype, expected.device)
+    assert actual.tolist() == expected.tolist()
+    return actual
+
+
+def check_family(family):
+    stock, model = pair(family)
+    assert_same(stock, model, batch(prompts(1, 5, 140, 30)), max_new_tokens=40)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.full) for name in sorted(FAMILIES)]
+)
+def test_every_family_matches_stock(family):
+    check_family(family)
+
+
+def check_oldest(families):
+    for family in families:
+        check_family(family)
+
+
+@pytest.mark.parametrize("families", [["qwen3"], pytest.param(sorted(FAMILIES), marks=pytest.mark.full)])
+def test_the_oldest_transformers_matches_too(families):
+    output = processes.call(processes.NEURON | releases.env("1.15.0"), check_oldest, families).output
+    assert "warning" not in output
+
+
+@pytest.fixture(scope="module")
+def models():
+    stock, model = pair()
+    model.generate(**batch(prompts(200, 1, 1, 1)), max_new_tokens=1)  # one plan serves all tests below
+    return stock, model
+
+
+def test_a_row_does_not_depend_on_its_neighbours(models):
+    stock, model = models
+    short, long = prompts(7, 190)
+    alone = assert_same(stock, model, batch([short]), max_new_tokens=20)
+    beside = assert_same(stock, model, batch([long, short, long]), max_new_tokens=20)
+    assert beside[1, -20:].tolist() == alone[0, -20:].tolist()
+
+
+def test_a_smaller_batch_follows_a_larger_one(models):
+    for rows in (prompts(9, 20, 3, 50), prompts(11, 4, seed=1)):
+        assert_same(*models, batch(rows), max_new_tokens=18, cache_implementation="static")
+
+
+@pytest.mark.parametrize("length", [1, 2, 128, 129, 130])
+def test_prompts_at_the_edge_of_a_chunk(models, length):
+    assert_same(*models, batch(prompts(length)), max_new_tokens=3)
+
+
+def test_a_completion_may_fill_the_cache(models):
+    assert_same(*models, batch(prompts(237, 3)), max_new_tokens=19, eos_token_id=None)
+    assert engine_for(models[1]).plan.capacity == 256
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_length": 45},
+        {"max_new_tokens": 50, "eos_token_id": list(range(5, 25))},
+        {"max_new_tokens": 50, "eos_token_id": list(range(5, 25)), "pad_token_id": 3},
+        {"max_new_tokens": 50, "eos_token_id": list(range(5, 105)), "min_new_tokens": 19},
+        {"max_new_tokens": 50, "eos_token_id": list(range(5, 105)), "min_length": 37},
+        {"max_new_tokens": 40, "repetition_penalty": 3.0, "suppress_tokens": list(range(100, 150))},
+    ],
+    ids=lambda options: "+".join(options) or "defaults",
+)
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+def test_lengths_stops_and_penalties(models, options):
+    assert_same(*models, batch(prompts(30, 4, 17)), **options)
+
+
+def test_padding_is_inferred_without_a_mask(models):
+    assert_same(*models, {"inputs": batch(prompts(30, 4))["input_ids"]}, max_new_tokens=8)
+
+
+def test_lora_is_applied_and_can_be_switched_off():
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5)
+    stock = peft.get_peft_model(tiny.make_model(), lora).eval()
+    model = on_device(stock).train()  # dropout stays off
+    model.enable_input_require_grads()
+    inputs = batch(prompts(12, 40))
+    adapted = assert_same(stock, model, inputs, max_new_tokens=12)
+    with stock.disable_adapter(), model.disable_adapter():
+        assert not torch.equal(assert_same(stock, model, inputs, max_new_tokens=12), adapted)
+    assert model.training
+
+
+def test_absolute_positions_are_used_to_the_last_and_no_further():
+    stock, model = pair("gpt2", max_position_embeddings=40)
+    inputs = batch(prompts(30, 3))
+    assert_same(stock, model, inputs, max_new_tokens=11, eos_token_id=None)
+    assert_same(stock, model, inputs, max_new_tokens=100, eos_token_id=list(range(5, 150)))
+    with pytest.raises(ValueError, match="has 40 positions"):
+        model.generate(**inputs, max_new_tokens=12, eos_token_id=None)
+    with pytest.raises(ValueError, match="has 40 positions"):
+        model.generate(**batch(prompts(41)), max_new_tokens=1)
