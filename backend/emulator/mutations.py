@@ -70,7 +70,7 @@ class _Chain:
 
     def _unread_after_copy(self, version: dict[fx.Node, fx.Node], latest: fx.Node) -> bool:
         """A returned value must not change with the input, as it would at the next call."""
-        node = self.copy.next
+        node: Any = self.copy.next
         while node.op != "root":
             inside = [source for source in node.all_input_nodes if source in version and source is not self.input]
             if _is_view(node) and node.args[0] in version:

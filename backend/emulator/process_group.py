@@ -46,26 +46,25 @@ def _intercept_collectives() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing PyTorch's kernels
         for name in (*_ALL_GATHERS, *_REDUCE_SCATTERS, *_ALL_TO_ALLS, *_POINT_TO_POINT, *_OTHERS):
-            original = torch.library.get_kernel(f"c10d::{name}", "PrivateUse1")
-            library.impl(name, functools.partial(_run, name, original), "PrivateUse1", with_keyset=True)
+            library.impl(name, functools.partial(_run, name), "PrivateUse1")
     return library
 
 
 @untraced
-def _run(name: str, original: Any, keys: Any, *args: Any) -> Any:
-    schema = getattr(torch.ops.c10d, name).default._schema
-    given = {argument.name: value for argument, value in zip(schema.arguments, args, strict=False)}
+def _run(name: str, *args: Any) -> Any:
+    op = getattr(torch.ops.c10d, name).default
+    given = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
     group = dist.ProcessGroup.unbox(given["process_group"])
-    group._get_backend(torch.device(DEVICE))  # raises for a Gloo group
+    args = tuple((given | {"process_group": _for_host(group).boxed()}).values())
     _check(name, given, group)
     _bill(name, given, group)
 
     if name in _POINT_TO_POINT:  # waiting here would hang two ranks that both send first
-        return original.call_boxed(keys, *pytree.tree_map_only(torch.Tensor, core.host_alias, args))
+        return op(*pytree.tree_map_only(torch.Tensor, core.host_alias, args))
 
     # Gloo's threads let go of their tensors at a time of their own, so they get copies and the core's account is exact.
     staged = pytree.tree_map_only(torch.Tensor, _stage, args)
-    result = original.call_boxed(keys, *staged)
+    result = op(*staged)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     outputs = _tensors(args[0])
     for output, values in zip(outputs, _tensors(staged[0]), strict=True):
@@ -77,6 +76,18 @@ def _run(name: str, original: Any, keys: Any, *args: Any) -> Any:
     done.set_result(outputs)
     work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
     return (args[0], work) if isinstance(result, tuple) else work
+
+
+def _for_host(group: dist.ProcessGroup) -> Any:
+    """The same connections, open to CPU tensors.
+
+    It lets the collective go through `torch.ops`, which releases the GIL. A Gloo thread may need the GIL to free a
+    tensor while it holds the lock of the queue.
+    """
+    twin = dist.ProcessGroup(group.get_group_store(), group.rank(), group.size())
+    gloo = group._get_backend(torch.device(DEVICE))  # raises for a group that has no neuron backend
+    twin._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    return twin
 
 
 def _check(name: str, given: dict[str, Any], group: dist.ProcessGroup) -> None:

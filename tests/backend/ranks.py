@@ -1,6 +1,7 @@
 """Run a function on several ranks, each a fork of a process that has not used the device."""
 
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -31,6 +32,7 @@ def _launch(size, function, variables):
 
 
 def _rank(rank, size, function, folder):
+    faulthandler.dump_traceback_later(180, exit=True)  # a hang fails the test and shows where
     os.environ["LOCAL_RANK"] = str(rank)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("neuron", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)

@@ -83,6 +83,14 @@ def test_collectives_give_the_right_values():
     }
 
 
+def many_collectives(rank):
+    return {tuple(collectives(rank)["reduce_scatter"]) for _ in range(20)}
+
+
+def test_collectives_back_to_back_do_not_deadlock_with_gloos_threads():
+    assert on_ranks(2, many_collectives) == [{(10, 12)}, {(14, 16)}]
+
+
 def collective_counts(rank):
     short, long = ones(3), ones(5)
     with counted() as eager:
