@@ -38,7 +38,7 @@ class Counters(NamedTuple):
 
 
 class Program(NamedTuple):
-    kind: str  # "op", "graph" or "collective"
+    kind: str  # "op", "graph", "kernel" or "collective"
     name: str
     signature: str
     launches: int

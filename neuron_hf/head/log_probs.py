@@ -10,6 +10,7 @@ from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import fetch
 from neuron_hf.head import vocabulary
 from neuron_hf.head.blocks import Projection, upload_tiles
+from neuron_hf.head.nki import chosen_statistics
 
 OUTPUTS = frozenset({"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"})
 
@@ -37,7 +38,7 @@ def score_tokens(
             "call `resize_token_embeddings` after adding tokens."
         )
     wanted = vocabulary.Wanted(*(name in outputs for name in ("entropy", "mean_logits", "log_sum_sq_probs", "is_top1")))
-    others = vocabulary.statistics(hidden, slots, targets, projection, tile, wanted)
+    others = chosen_statistics()(hidden, slots, targets, projection, tile, wanted)
     target = projection.transform.apply(others.raw_target)
     log_sum = torch.logaddexp(target, others.log_sum)
 

@@ -41,7 +41,7 @@ def launch(kernel: str, core_count: int | None, takes_meta: bool, args: tuple, k
     devices = {tensor.device for tensor in tensors}
     require(
         len(devices) == 1 and tensors[0].device.type in ((DEVICE, "meta") if takes_meta else (DEVICE,)),
-        f"{kernel} needs tensors on one neuron device, not {sorted(map(str, devices))}. nki.simulate takes host tensors.",
+        f"{kernel} needs tensors on one core, not {sorted(map(str, devices))}. For the host, use nki.simulate.",
     )
     degree = _degree()
     require(
