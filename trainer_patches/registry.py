@@ -46,6 +46,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "host_collectives": ("accelerate.utils.operations", "transformers.trainer_pt_utils"),
     "fixed_path": ("transformers.trainer", "trl.trainer.utils", *_trl("trainer", "dpo", "kto", "distillation")),
     "bucketed_path": ("transformers.trainer",),
+    "host_saving": ("transformers.modeling_utils",),
     "run_summary": ("transformers.trainer",),
 }
 

@@ -1,0 +1,111 @@
+"""Decides how far each batch and each call of the model is padded."""
+
+from typing import Any
+
+from neuron_hf import log
+from neuron_hf.shapes.shape import MULTIPLE
+from neuron_hf.trainer_patches.bucketed import demand, models, padding, trainers
+from neuron_hf.trainer_patches.bucketed.buckets import Buckets, Demand
+from neuron_hf.trainer_patches.bucketed.padding import Batch, Size
+from neuron_hf.trainer_patches.fixed import planning
+
+TRAINING_PASSES = 3
+_ATTRIBUTE = "_neuron_buckets"  # they outlive a call of `train`, as their programs do
+
+
+def stated_multiple(trainer: Any) -> int | None:
+    """The multiple to which the collator itself pads."""
+    values = (getattr(owner, "pad_to_multiple_of", None) for owner in (trainer.data_collator, trainer.args))
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+class Shaper:
+    """For one call of `train`, `evaluate` or `predict`. Made at the first step, when model and run are settled."""
+
+    def __init__(self, trainer: Any, habits: trainers.Habits) -> None:
+        self.trainer, self.habits = trainer, habits
+        self.traits = self.traits_of(trainer.model)
+        fresh = Buckets(stated_multiple(trainer) or MULTIPLE, self.traits.limit)
+        self.buckets: Buckets = vars(trainer).setdefault(_ATTRIBUTE, fresh)
+        self.demands: dict[bool, list[Demand]] = {True: [], False: []}  # by whether it is training
+        self._full_rows: dict[bool, set[int]] = {True: set(), False: set()}
+
+    def traits_of(self, model: Any) -> models.Traits:
+        if self.habits.splits_sequences:
+            return models.Traits("the sequences are split between ranks")
+        return models.traits_of(model)
+
+    def batch_size(self, training: bool) -> int:
+        trainer = self.trainer
+        size = trainer._train_batch_size if training else trainer.args.eval_batch_size
+        return size // trainer.accelerator.num_processes if trainer.accelerator.split_batches else size
+
+    def datasets(self, training: bool) -> list[Any]:
+        given = self.trainer.train_dataset if training else self.trainer.eval_dataset
+        return list(given.values()) if isinstance(given, dict) else [] if given is None else [given]
+
+    def plan_training(self) -> None:
+        trainer = self.trainer
+        batches = trainer.state.max_steps * trainer.args.gradient_accumulation_steps
+        self._survey(trainer.train_dataset, True, TRAINING_PASSES * batches)
+        for dataset in self.datasets(training=False):
+            self._survey(dataset, False, self._batches_in(dataset) * planning.evaluation_rounds(trainer))
+        self._plan()
+
+    def plan_evaluation(self, dataset: Any) -> None:
+        self._survey(dataset, False, self._batches_in(dataset))
+        self._plan()
+
+    def _batches_in(self, dataset: Any) -> float:
+        if not hasattr(dataset, "__len__"):
+            return planning.STREAMED_EVALUATION_BATCHES
+        return len(dataset) / self.batch_size(False) / self.trainer.accelerator.num_processes
+
+    def _survey(self, dataset: Any, training: bool, passes: float) -> None:
+        lengths = None if self.habits.generates else demand.example_lengths(self.trainer, dataset)
+        if lengths is not None:
+            self.demands[training].append(Demand(lengths, self.batch_size(training), passes))
+
+    def _plan(self) -> None:
+        demands = [*self.demands[True], *self.demands[False]]
+        if demands and not self.traits.refusal:
+            self.buckets.plan(demands, sum(weight.numel() for weight in self.trainer.model.parameters()))
+            log.announce_once(f"planned lengths: {', '.join(map(str, self.buckets.planned))}")
+
+    def batch_target(self, batch: Any, training: bool, predicts: bool = False) -> Size | None:
+        """The size to which the trainer's whole step may be padded. None leaves the padding to the model's calls."""
+        size = padding.size_of(batch)
+        if size is None or self.habits.own_step or self.trainer.compute_loss_func is not None:
+            return None
+        if padding.refusal(batch, self.traits):
+            return None
+        if self.habits.kind is not None and "attention_mask" not in batch:  # TRL would count the added tokens
+            return None
+        if predicts and any(self.traits.returns(f"output_{x}", batch) for x in ("hidden_states", "router_logits")):
+            return None
+        rows = self.batch_size(training) if self.habits.ignores_unlabelled_rows else size.rows
+        # A batch without a row for each example has been flattened by its collator.
+        is_flat = size.rows == 1 and "attention_mask" not in batch and "position_ids" in batch
+        wanted = Size(size.rows if is_flat else max(rows, size.rows), self.buckets.holding(size.length))
+        return self.permitted(batch, self.traits, size, wanted)
+
+    def call_target(self, size: Size, training: bool) -> Size:
+        """A call with fewer rows than an earlier one is taken for a ragged last batch."""
+        seen = self._full_rows[training]
+        rows = min((rows for rows in seen if rows >= size.rows), default=size.rows)
+        seen.add(rows)
+        return Size(rows, self.buckets.holding(size.length))
+
+    def permitted(self, batch: Batch, traits: models.Traits, size: Size, wanted: Size) -> Size:
+        """As much of `wanted` as changes no result. The batch's tokens are on the host."""
+        rows, length = wanted
+        reason = padding.column_refusal(batch, traits)
+        if getattr(self.trainer, "neftune_noise_alpha", None) and self.trainer.is_in_train:
+            reason = reason or "NEFTune scales its noise by the padded length"
+        if reason and length > size.length:
+            log.warn_once(f"lengths are not padded, so each new one compiles: {reason}")
+            length = size.length
+        if rows > size.rows and (reason := padding.row_refusal(batch, traits)):
+            log.announce_once(f"a ragged last batch is not padded, so it has programs of its own: {reason}")
+            rows = size.rows
+        return Size(rows, length)

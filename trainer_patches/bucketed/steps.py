@@ -1,0 +1,157 @@
+"""The wrappers around a trainer's steps. Inside a step everything is on the device, as upstream has it.
+
+The loops around the steps hold their batches, losses and predictions on the host, where any shape is free.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+
+from neuron_hf.model.steering import overridden
+from neuron_hf.trainer_patches.bucketed import calls, model_fixes, models, padding, side_effects, trainers, vision
+from neuron_hf.trainer_patches.bucketed.padding import Size
+from neuron_hf.trainer_patches.bucketed.placement import to_device, to_host
+from neuron_hf.trainer_patches.bucketed.shaper import Shaper
+from neuron_hf.trainer_patches.bucketed.warm_up import warm_up
+from neuron_hf.trainer_patches.fixed import roles
+
+Method = Callable[..., Any]
+
+
+class Steps:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.habits = trainers.habits_of(trainer)
+        self._stock_prediction_step = trainer.prediction_step
+        self._traits: dict[torch.nn.Module, models.Traits] = {}
+        self._warmed_for: int | None = None  # a batch size: `auto_find_batch_size` starts again with another
+
+    def wrappers(self) -> dict[str, Method]:
+        names = ["training_step", "evaluation_loop", *(["get_batch_samples"] if self.habits.host_training_loop else [])]
+        return {name: partial(getattr(self, f"_{name}"), getattr(self.trainer, name)) for name in names}
+
+    @cached_property
+    def shaper(self) -> Shaper:
+        shaper = Shaper(self.trainer, self.habits)
+        if self.trainer.is_in_train:
+            shaper.plan_training()
+        return shaper
+
+    def _get_batch_samples(self, original: Method, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        with _yielding_on_host(self.trainer.callback_handler.train_dataloader):
+            return original(map(to_host, batches), *args, **kwargs)
+
+    def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
+
+        def step(batch: Any) -> Any:
+            with self._inside_a_step(model, training=True):
+                return original(model, self._uploaded(batch, self.shaper.batch_target(batch, True)), *args, **kwargs)
+
+        if self._warmed_for != trainer._train_batch_size:
+            self._warmed_for = trainer._train_batch_size
+            warm_up(self.shaper, inputs, step, self._rehearsed_evaluation() if self.shaper.datasets(False) else None)
+        loss = step(inputs)
+        if not (self.habits.host_training_loop and "_tr_loss" in vars(trainer)):
+            return loss
+        # The loop reads the loss for its NaN filter anyway. On the host, its sum and its logging compile nothing.
+        loss, trainer._tr_loss = to_host((loss, trainer._tr_loss))
+        return loss
+
+    def _rehearsed_evaluation(self) -> Method:
+        trainer = self.trainer
+        loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
+        model = trainer._wrap_model(trainer.model, training=False)
+        return lambda batch: self._prediction_step({}, model, batch, loss_only)
+
+    def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        trainer, loader = self.trainer, args[0] if args else kwargs["dataloader"]
+        if not trainer.is_in_train:
+            self.shaper.plan_evaluation(getattr(loader, "dataset", None))
+        if not self.habits.host_evaluation_loop:
+            with overridden(trainer, prediction_step=self._prediction_on_device):
+                return original(*args, **kwargs)
+        around = {"prediction_step": partial(self._prediction_step, {"_prepare_input": trainer._prepare_input})}
+        if trainer.preprocess_logits_for_metrics is not None:
+            around["preprocess_logits_for_metrics"] = self._given_device_tensors(trainer.preprocess_logits_for_metrics)
+        if trainer.compute_metrics is not None and trainer.args.batch_eval_metrics:
+            around["compute_metrics"] = self._given_device_tensors(trainer.compute_metrics)
+        with overridden(trainer, _prepare_input=to_host, **around), _yielding_on_host(loader):
+            return original(*args, **kwargs)
+
+    def _prediction_on_device(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._inside_a_step(model, training=False):
+            return self._stock_prediction_step(model, *args, **kwargs)
+
+    def _prediction_step(
+        self, restored: dict[str, Method], model: Any, inputs: Any, prediction_loss_only: bool, **kwargs: Any
+    ) -> Any:
+        inputs = to_host(inputs)
+        size, target = padding.size_of(inputs), self.shaper.batch_target(inputs, False, not prediction_loss_only)
+        with overridden(self.trainer, **restored):
+            results = self._prediction_on_device(model, self._uploaded(inputs, target), prediction_loss_only, **kwargs)
+        loss, *rest = to_host(results)
+        if target is None or size is None:
+            return loss, *rest
+        real = Size(size.rows, inputs["input_ids"].shape[1])
+        return loss, *recursively_apply(partial(_cut, self.shaper.traits, real, target), rest)
+
+    def _uploaded(self, batch: Any, target: Size | None) -> Any:
+        if target is not None:
+            batch = padding.padded(batch, self.shaper.traits, target)
+        return to_device(batch, self.trainer.args.device)
+
+    def _given_device_tensors(self, function: Method) -> Method:
+        """A function that can reach a tensor or a device of its own gets its arguments there, as it would on a GPU."""
+        if side_effects.is_stateless(function):
+            return function
+
+        def moved(value: Any) -> Any:
+            if hasattr(value, "label_ids"):  # an EvalPrediction
+                vars(value).update(to_device(vars(value), self.trainer.args.device))
+                return value
+            return to_device(value, self.trainer.args.device)
+
+        return lambda *args, **kwargs: to_host(function(*map(moved, args), **kwargs))
+
+    @contextmanager
+    def _inside_a_step(self, model: Any, training: bool) -> Iterator[None]:
+        trainer = self.trainer
+        others = [roles.reference(trainer), *roles.teachers(trainer)]
+        called = [one for one in dict.fromkeys([model, *others]) if isinstance(one, torch.nn.Module)]
+        for one in called:
+            if one not in self._traits:
+                self._traits[one] = self.shaper.traits_of(one)
+        with ExitStack() as stack:
+            for one in called:
+                inner = models.core(one)
+                stack.enter_context(calls.padded_calls(one, self._traits[one], self.shaper, training))
+                stack.enter_context(vision.bucketed_patches(inner))
+                if not self.habits.is_sharded:
+                    stack.enter_context(model_fixes.static_experts(inner))
+                if self.habits.generates:
+                    stack.enter_context(model_fixes.positions_from_mask(inner))
+            if training:
+                stack.enter_context(model_fixes.replayed_dropout(models.core(model)))
+            yield
+
+
+@contextmanager
+def _yielding_on_host(loader: Any) -> Iterator[None]:
+    """Only while the loop itself draws from it: a callback that is handed the loader expects device tensors."""
+    with ExitStack() as stack:
+        if getattr(loader, "device", None) is not None and "device" in vars(loader):
+            stack.enter_context(overridden(loader, device=None))
+        yield
+
+
+def _cut(traits: models.Traits, real: Size, target: Size, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.ndim and target.rows > real.rows:
+        tensor = tensor[: real.rows]
+    if tensor.ndim > 1 and traits.head != "sequence":
+        tensor = tensor[:, : real.length]
+    return tensor.clone(memory_format=torch.contiguous_format)

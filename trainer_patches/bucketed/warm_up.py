@@ -1,0 +1,103 @@
+"""Compiles the foreseen shapes before the first step, by rehearsing steps on the first batch cut or padded to each."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from neuron_hf import log
+from neuron_hf.parallel import host_group
+from neuron_hf.shapes.shape import round_up
+from neuron_hf.trainer_patches.bucketed import models, padding, side_effects
+from neuron_hf.trainer_patches.bucketed.padding import Batch, Size
+from neuron_hf.trainer_patches.bucketed.shaper import Shaper, stated_multiple
+
+MOST_LENGTHS = 16  # of those that the script's own loss will see; beyond that, only the model's are compiled ahead
+
+Step = Callable[[dict[str, Any]], object]
+
+
+def warm_up(shaper: Shaper, first: Any, train: Step, evaluate: Step | None) -> None:
+    trainer = shaper.trainer
+    reason = _refusal(shaper, first)
+    steps = {True: train} | ({False: evaluate} if evaluate else {})
+    jobs = [] if reason else [(training, size) for training in steps for size in _sizes(shaper, first, training)]
+    if host_group.is_distributed() and any(theirs != jobs for theirs in host_group.gather_objects(jobs)):
+        reason = reason or "the ranks' first batches differ in kind"
+    if reason:
+        log.announce_once(f"shapes are compiled as they come, not before the first step: {reason}")
+        return
+    quiet = trainer.args.disable_tqdm or not trainer.is_local_process_zero()
+    with side_effects.undone(trainer):
+        for training, size in tqdm(jobs, desc="[neuron-hf] compiling", unit="shape", disable=quiet):
+            trainer.model.train(training)
+            for batch in _variants(_resized(first, shaper.traits, size)):
+                steps[training](batch)
+    host_group.barrier()  # a collective on the device gives up on a rank that compiles for 30 s
+
+
+def _refusal(shaper: Shaper, first: Any) -> str | None:
+    trainer, habits = shaper.trainer, shaper.habits
+    if habits.own_step:
+        return f"an extra run of the trainer's own `{habits.own_step}` might leave a trace"
+    if not side_effects.is_stateless(trainer.compute_loss_func):
+        return "`compute_loss_func` can reach state that an extra call might change"
+    if habits.is_sharded:
+        return "a sharded model keeps gradients that we cannot clear"
+    if "lomo" in trainer.args.optim or any(weight._post_accumulate_grad_hooks for weight in trainer.model.parameters()):
+        return "the weights are updated during the backward pass"
+    if padding.size_of(first) is None:
+        return "its batches are made during the step" if habits.generates else "the batches hold no `input_ids`"
+    if not (padding.PACKING.isdisjoint(first) and padding.IMAGES.isdisjoint(first)):
+        return "a packed batch, or one with images, cannot be cut to another size"
+    return padding.refusal(first, shaper.traits) or padding.column_refusal(first, shaper.traits)
+
+
+def _sizes(shaper: Shaper, first: Batch, training: bool) -> list[Size]:
+    """Largest first: if memory is short, that shows at once, and ragged batches are then padded to the full one."""
+    target = partial(shaper.batch_target, training=training, predicts=not training and _predicts(shaper.trainer))
+    counts = [count * shaper.habits.rows_an_example for count in _example_counts(shaper, training)]
+    sizes = [Size(rows, length) for rows in counts for length in _lengths(shaper, first, training)]
+    return sorted({target(_resized(first, shaper.traits, size)) or size for size in sizes}, reverse=True)
+
+
+def _predicts(trainer: Any) -> bool:
+    return trainer.compute_metrics is not None and not trainer.args.prediction_loss_only
+
+
+def _example_counts(shaper: Shaper, training: bool) -> set[int]:
+    trainer, full = shaper.trainer, shaper.batch_size(training)
+    if trainer.args.dataloader_drop_last or trainer.accelerator.num_processes > 1:  # ranks get whole batches
+        return {full}
+    return {full, *(len(data) % full or full for data in shaper.datasets(training) if hasattr(data, "__len__"))}
+
+
+def _lengths(shaper: Shaper, first: Batch, training: bool) -> set[int]:
+    """Those that the collator may give, or else one for each bucket."""
+    multiple = stated_multiple(shaper.trainer) or 1
+    known = [demand.lengths for demand in shaper.demands[training]]
+    lengths = {round_up(length, multiple) for lengths in known for length in set(lengths.tolist())}
+    lengths = lengths or {first["input_ids"].shape[1]}
+    return lengths if len(lengths) <= MOST_LENGTHS else set(map(shaper.buckets.holding, lengths))
+
+
+def _resized(batch: Batch, traits: models.Traits, size: Size) -> dict[str, Any]:
+    rows, per_token = len(batch["input_ids"]), padding.per_token_keys(batch, traits)
+    result = dict(batch)
+    for key, value in batch.items():
+        if isinstance(value, torch.Tensor) and value.ndim:
+            result[key] = value[torch.arange(size.rows * len(value) // rows) % len(value)]
+        if key in per_token:
+            result[key] = result[key][:, : size.length]
+    return padding.padded(result, traits, size)
+
+
+def _variants(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Transformers drops a mask that hides nothing, and then runs other programs."""
+    masks = [key for key in batch if key.endswith("attention_mask") and batch[key] is not None]
+    whole = {key: torch.ones_like(batch[key]) for key in masks}
+    yield batch | whole
+    if masks:
+        yield batch | {key: mask.index_fill(1, torch.tensor(mask.shape[1] - 1), 0) for key, mask in whole.items()}
