@@ -61,8 +61,10 @@ def _jobs(boundary: Boundary, phase: Phase, training: bool) -> Iterator[Job]:
 
 def _generation_jobs(boundary: Boundary) -> list[Job]:
     trainer, phases = boundary.trainer, (boundary.training, boundary.evaluation)
-    if roles.kind_of(trainer) not in roles.GENERATING or trainer.args.use_vllm:
+    if roles.kind_of(trainer) not in roles.GENERATING:
         return []
+    if trainer.args.use_vllm:  # the check that follows each sync
+        return [trainer.vllm_generation.warm_up] if hasattr(trainer.vllm_generation, "warm_up") else []
     from neuron_hf.generation import engine_for
 
     model = roles.core(trainer.model)

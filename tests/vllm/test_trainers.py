@@ -1,0 +1,205 @@
+import importlib.util
+import multiprocessing
+import os
+import pickle
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import processes, releases
+from tests.vllm import runs
+from tests.vllm.server import Refusal
+
+full = pytest.mark.full
+
+
+def train(*args, env=processes.NEURON, **options):
+    return processes.call(env, runs.train, *args, **options)
+
+
+def assert_on_policy(run, tolerance=1e-4):
+    """TRL's own measure: the largest gap between the sampler's and the trainer's log-prob of a sampled token."""
+    assert len(run["gaps"]) == runs.STEPS and max(run["gaps"]) < tolerance
+    assert min(run["norms"]) > 0
+
+
+def assert_no_late_compile(run):
+    assert run["programs"][1] == run["programs"][-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights"),
+    [
+        ("GRPO", "full"),
+        ("RLOO", "lora"),
+        ("Distillation", "full"),
+        pytest.param("GRPO", "lora", marks=full),
+        pytest.param("RLOO", "full", marks=full),
+        pytest.param("Distillation", "lora", marks=full),
+    ],
+)
+def test_each_step_samples_from_its_own_weights_even_across_a_restart(kind, weights):
+    run, output = train(kind, weights, restart_at=3, **({"disable_dropout": True} if kind == "GRPO" else {}))
+    first, second, third, again, fourth = run["loads"]
+    assert third == again and len({first, second, third, fourth}) == runs.STEPS
+    assert run["folders"] == [[first], [second], [third], [fourth]]
+    assert "takes the fixed path" in output and "Loading it again" in output and "biases" not in output
+    assert_no_late_compile(run)
+    if weights == "lora":
+        assert run["adapters"] == [fourth]
+    else:
+        assert run["served_is_trained"]
+    if kind == "GRPO":
+        assert_on_policy(run)
+
+
+@full
+def test_an_adapter_that_vllm_lacks_is_merged():
+    run, output = train("GRPO", "dora", server={"style": "core"})
+    assert "merged into the weights" in output and "DoRA" in output and not run["adapters"]
+    assert_on_policy(run)
+    assert_no_late_compile(run)
+
+
+@full
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "llama", "gemma2", "gpt2"])
+def test_families(family):
+    run = train(family=family).value
+    assert run["served_is_trained"]
+    assert_on_policy(run)
+    assert_no_late_compile(run)
+
+
+@full
+@pytest.mark.parametrize("weights", ["full", "lora"])
+def test_bf16_on_both_sides_passes_the_check(weights):
+    options = {"bf16": True, "eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 2}
+    run = train("RLOO", weights, server={"dtype": torch.bfloat16}, **options).value
+    assert len(run["loads"]) == runs.STEPS + 1  # the last is for the evaluation after the last step
+    assert_no_late_compile(run)
+
+
+@full
+def test_the_candidate_sets_of_top_k_come_from_a_server_that_offers_them():
+    run = train(server={"model_config": {"return_sampling_mask": True}}, top_k=5).value
+    assert "/inference/v1/generate" in run["routes"]
+    assert_on_policy(run)
+    assert_no_late_compile(run)
+
+
+@full
+def test_off_the_fixed_path():
+    run, output = train(env=processes.NEURON | {"NEURON_HF_DISABLE": "fixed_path"})
+    assert "takes the fixed path" not in output
+    assert_on_policy(run)
+
+
+@full
+@pytest.mark.parametrize("release", releases.OLD_TRL)
+@pytest.mark.parametrize(("kind", "weights"), [("GRPO", "full"), ("RLOO", "lora"), ("Distillation", "dora")])
+def test_old_releases(release, kind, weights):
+    run = train(kind, weights, env=processes.NEURON | releases.env(release)).value
+    assert len(set(run["loads"])) == runs.STEPS
+    if kind == "GRPO":
+        assert_on_policy(run)
+
+
+def train_on_a_wrong_base_model():
+    runs.train("RLOO", "lora", server={"seed": 1})
+
+
+def train_on_a_server_that_only_says_it_loads():
+    with runs.make_server(style="core") as server:
+        server.worker.reload_weights = lambda weights_iterator: None
+        trainer = runs.make_trainer(server.url)
+        with pytest.raises(RuntimeError, match="does not run the trainer's policy"):
+            trainer.train()
+        return trainer.state.global_step
+
+
+@full
+def test_a_wrong_server_is_an_error():
+    with pytest.raises(processes.CallFailed, match="does not run the trainer's policy"):
+        processes.call(processes.NEURON, train_on_a_wrong_base_model)
+
+
+def test_a_stale_server_is_an_error_once_the_weights_have_moved():
+    assert processes.call(processes.NEURON, train_on_a_server_that_only_says_it_loads).value == 1
+
+
+def errors_at_construction():
+    def error(weights="full", **settings):
+        with runs.make_server(**settings) as server, pytest.raises((RuntimeError, ImportError)) as caught:
+            runs.make_trainer(server.url, weights=weights)
+        return str(caught.value)
+
+    bare = {"parallel_config": {"worker_extension_cls": ""}}
+    with runs.make_server() as server, pytest.raises(ImportError) as on_cpu:
+        runs.make_trainer(server.url, use_cpu=True)
+    return error(**bare), error("lora", lora_config=None, **bare), str(on_cpu.value)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="expects TRL to miss vLLM")
+def test_an_unfit_server_is_refused_at_construction_and_a_cpu_run_is_left_alone():
+    weights, adapter, on_cpu = processes.call(processes.NEURON, errors_at_construction).value
+    assert "--worker-extension-cls neuron_hf.vllm.worker.WorkerExtension" in weights
+    assert "--enable-lora" in adapter
+    assert "vLLM is not available" in on_cpu
+
+
+def _rank(rank, port, url, options):
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR="127.0.0.1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    try:
+        trainer = runs.make_trainer(url, folder=f"rank{rank}", disable_dropout=True, **options)
+        trainer.add_callback(watch := runs.Watch())
+        trainer.train()
+        result = runs.summary(trainer, watch) | {"has_client": hasattr(trainer.vllm_generation, "vllm_client")}
+    except RuntimeError as error:
+        result = repr(error)
+    Path(f"result{rank}").write_bytes(pickle.dumps(result))
+
+
+def on_two_ranks(refuses=False, **options):
+    def fault(route, body):
+        if refuses and route == "/reset_prefix_cache":
+            raise Refusal(403, "not today")
+        if runs.is_rollout(route, body) and sum(runs.is_rollout(*request) for request in server.requests) == 3:
+            server.restart()
+
+    server = runs.make_server()
+    server.fault = fault
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=_rank, args=(rank, port, server.url, options)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    with server:  # only now: a fork does not copy threads
+        for process in ranks:
+            process.join()
+    return [pickle.loads(Path(f"result{rank}").read_bytes()) for rank in range(2)], runs.loads(server)
+
+
+@full
+@pytest.mark.parametrize("weights", ["full", "lora"])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_two_ranks(weights, sharded):
+    options = {"fsdp": True} if sharded else {}
+    (main, other), loads = processes.call(processes.NEURON, on_two_ranks, weights=weights, **options).value
+    assert isinstance(main, dict), main
+    assert (main["has_client"], other["has_client"]) == (True, False)
+    assert len(loads) == runs.STEPS + 1 and not any(other["folders"])
+    for run in (main, other):
+        assert_on_policy(run)
+        if not sharded:
+            assert_no_late_compile(run)
+
+
+@full
+def test_a_failed_sync_stops_every_rank():
+    errors, _ = processes.call(processes.NEURON, on_two_ranks, refuses=True).value
+    assert all("not today" in error for error in errors)
