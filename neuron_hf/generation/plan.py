@@ -1,5 +1,6 @@
 """The device shapes of generation, chosen before the first token."""
 
+import math
 from dataclasses import dataclass
 
 TILE = 128
@@ -7,6 +8,7 @@ MOST_SLOTS = 256  # about where a decode step stops being bound by reading the w
 # Each further shape costs compiles, and is planned once a run has this many decode steps to repay them.
 _STEPS_FOR_ANOTHER_CONTEXT = (256, 2048, 16384)
 _STEPS_FOR_ANOTHER_WIDTH = (2048, 16384)
+_CHUNKS = ((64, 64), (128, 1024), (512, math.inf))  # (tokens of a prefill step, for prompts of up to)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ def make_plan(*, rows: int, length: int, new_tokens: int, rounds: int, cache_tok
     contexts = {_whole_tiles(capacity >> halvings) for halvings in range(_count(steps, _STEPS_FOR_ANOTHER_CONTEXT))}
     has_tail = new_tokens >= 64 and slots >= 8
     widths = {-(-slots >> halvings) for halvings in range(_count(steps, _STEPS_FOR_ANOTHER_WIDTH) if has_tail else 1)}
-    chunk = TILE if length - new_tokens <= 1024 else 4 * TILE
+    prefilled = length - new_tokens - 1
+    chunk = next(size for size, longest in _CHUNKS if prefilled <= longest)
     return Plan(tuple(sorted(widths)), tuple(sorted(contexts)), chunk)
 
 

@@ -70,7 +70,8 @@ def check_replicable(model: Any) -> None:
     for method in ("forward", "prepare_inputs_for_generation"):
         if not _origin(getattr(type(model), method)).startswith("transformers."):
             raise Unsupported(f"{type(model).__name__} has its own `{method}`")
-    if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
+    owner: Any = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    if owner is not model:
         raise Unsupported("the model's inputs are prepared by a wrapper, as in prompt tuning")
     for name, module in model.named_modules():
         if module is not model and "forward" in vars(module) and not _only_casts(module.forward):
