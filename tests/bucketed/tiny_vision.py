@@ -89,6 +89,7 @@ def build(cell):
     if cell.trainer == "GRPO":
         config |= {"max_completion_length": 6, "num_generations": 2}
         arguments["reward_funcs"] = [script.count_short_words]
+        arguments["processing_class"].tokenizer.padding_side = "left"  # as GRPO requires
     else:
         config["max_length"] = None
     arguments["args"] = getattr(trl, f"{cell.trainer}Config")(**config | cell.config)

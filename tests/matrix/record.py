@@ -52,7 +52,8 @@ class Recorder(transformers.TrainerCallback):
 def give_completions(trainer):
     """Both sides must train on the same completions. The device still generates its own, so that its compiles count."""
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
-    real, end = model.generate, trainer.processing_class.eos_token_id
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    real, end = model.generate, tokenizer.eos_token_id
     rng = random.Random(trainer.accelerator.process_index)
 
     def generate(input_ids, **options):
@@ -62,7 +63,7 @@ def give_completions(trainer):
         limit, rows = options["generation_config"].max_new_tokens, []
         for _ in input_ids:
             tokens = [rng.randrange(5, tiny.VOCABULARY) for _ in range(rng.randint(1, limit + 2))]
-            rows.append([*tokens, end, *[trainer.processing_class.pad_token_id] * limit][:limit])
+            rows.append([*tokens, end, *[tokenizer.pad_token_id] * limit][:limit])
         return torch.cat([input_ids.cpu(), torch.tensor(rows)], 1).to(input_ids.device)
 
     model.generate = generate

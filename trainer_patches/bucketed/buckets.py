@@ -19,6 +19,7 @@ class Demand(NamedTuple):
     lengths: np.ndarray  # of the examples
     batch_size: int
     passes: float  # forward passes over a batch in the whole run, a backward pass counting as two
+    most_patches: int = 0  # of one image
 
     def share_within(self, length: int) -> float:
         """Of batches drawn at random."""

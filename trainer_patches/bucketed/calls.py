@@ -22,12 +22,16 @@ from neuron_hf.trainer_patches.bucketed.shaper import Shaper
 _DECODING = frozenset({"cache", "past_key_values", "cache_params", "logits_to_keep"})
 
 
-def padded_calls(model: Any, traits: Traits, shaper: Shaper, training: bool) -> AbstractContextManager[None]:
+def padded_calls(
+    model: Any, traits: Traits, shaper: Shaper, training: bool, unmasked: bool
+) -> AbstractContextManager[None]:
     """`model` is the outermost wrapper, so that a compiled model sees only the padded shapes."""
     forward = model.forward
 
     @functools.wraps(forward)
     def padded_forward(*args: Any, **kwargs: Any) -> Any:
+        if unmasked and "attention_mask" in kwargs:
+            kwargs["attention_mask"] = None
         call = kwargs | {"input_ids": args[0]} if len(args) == 1 else kwargs
         size = padding.size_of(call)
         if size is None or len(args) > 1 or call["input_ids"].device.type != DEVICE or _DECODING & call.keys():

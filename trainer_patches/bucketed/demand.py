@@ -3,7 +3,7 @@
 import copy
 import itertools
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -12,25 +12,38 @@ from neuron_hf.trainer_patches.bucketed import padding, side_effects
 from neuron_hf.trainer_patches.fixed.demand import Table
 
 SAMPLE = 256  # examples that are collated when no column gives the lengths
-_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids", "KL_completion_ids")
+_ANSWERS = (
+    "chosen_ids",
+    "rejected_ids",
+    "completion_ids",
+    "KL_completion_ids",
+    "chosen_input_ids",
+    "rejected_input_ids",
+)
 
 
-def example_lengths(trainer: Any, dataset: Any) -> np.ndarray | None:
-    """In tokens; None if they cannot be known. Other streams than those of `datasets` may be readable only once."""
+class Survey(NamedTuple):
+    lengths: np.ndarray  # in tokens
+    most_patches: int = 0  # of one image
+
+
+def survey(trainer: Any, dataset: Any) -> Survey | None:
+    """None if the lengths cannot be known. A stream that is not from `datasets` may be readable only once."""
     if dataset is None or not (_is_indexed(dataset) or isinstance(dataset, datasets.IterableDataset)):
         return None
     with side_effects.host_generators_kept():
         try:
-            lengths = _from_columns(dataset) if _holds_token_ids(dataset) else _from_collator(trainer, dataset)
+            found = _from_columns(dataset) if _holds_token_ids(dataset) else _from_collator(trainer, dataset)
         except Exception:  # the run itself will report bad data, and a collator need not accept a lone example
             return None
-    if lengths is None or not len(lengths):
+    if found is None or not len(found.lengths):
         return None
-    return lengths.clip(max=getattr(trainer.args, "max_length", None) or lengths.max())
+    limit = getattr(trainer.args, "max_length", None) or found.lengths.max()
+    return found._replace(lengths=found.lengths.clip(max=limit))
 
 
 def _is_indexed(dataset: Any) -> bool:
-    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not hasattr(dataset, "_ex_iterable")
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
 
 def _holds_token_ids(dataset: Any) -> bool:
@@ -39,15 +52,15 @@ def _holds_token_ids(dataset: Any) -> bool:
     return not {"input_ids", *_ANSWERS}.isdisjoint(next(iter(dataset)))
 
 
-def _from_columns(dataset: Any) -> np.ndarray:
+def _from_columns(dataset: Any) -> Survey:
     table = Table(dataset)
     if "input_ids" in table:
-        return table.lengths("input_ids")
+        return Survey(table.lengths("input_ids"))
     answers = np.max([table.lengths(column) for column in _ANSWERS if column in table], axis=0)
-    return answers + (table.lengths("prompt_ids") if "prompt_ids" in table else 0)
+    return Survey(answers + (table.lengths("prompt_ids") if "prompt_ids" in table else 0))
 
 
-def _from_collator(trainer: Any, dataset: Any) -> np.ndarray | None:
+def _from_collator(trainer: Any, dataset: Any) -> Survey | None:
     if not side_effects.is_stateless(trainer.data_collator):
         return None
     if _is_indexed(dataset):
@@ -56,10 +69,13 @@ def _from_collator(trainer: Any, dataset: Any) -> np.ndarray | None:
     else:
         examples = (example for example in itertools.islice(dataset, SAMPLE))
     collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
-    lengths = []
+    lengths, patches = [], [0]
     for example in examples:
-        size = padding.size_of(collate([copy.deepcopy(example)]))
+        batch = collate([copy.deepcopy(example)])
+        size = padding.size_of(batch)
         if size is None:
             return None
         lengths.append(size.length)
-    return np.array(lengths)
+        if batch.get("image_grid_thw") is not None:
+            patches += batch["image_grid_thw"][:, 1:].prod(1).tolist()
+    return Survey(np.array(lengths), max(patches))

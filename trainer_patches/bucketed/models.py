@@ -75,6 +75,8 @@ def traits_of(model: Any) -> Traits:
     config = inner.config.get_text_config()
     if head is None or (head == "next token" and kind in ENCODERS):
         return Traits(f"we have not shown that {name} ignores padding")
+    if kind == "deberta-v2" and head != "sequence":
+        return Traits("DeBERTa's outputs at a row's pads depend on the padded length")
     if reason := _length_dependence(model, config):
         return Traits(reason)
     return Traits(None, head, kind in DECODERS, config)
@@ -84,7 +86,9 @@ def foreign_part(model: nn.Module) -> str | None:
     """The name of a module, hook or loss in the model that the script has supplied."""
     for module in model.modules():
         own = [vars(module).get(name) for name in ("forward", "_loss_function")]
-        for part in (type(module), *module._forward_hooks.values(), *module._forward_pre_hooks.values(), *own):
+        # FSDP2 derives a class of its own from each module's.
+        cls = next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.distributed"))
+        for part in (cls, *module._forward_hooks.values(), *module._forward_pre_hooks.values(), *own):
             part = getattr(part, "func", part)
             if part is not None and not is_from_libraries(part):
                 return getattr(part, "__name__", type(part).__name__)

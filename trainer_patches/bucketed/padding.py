@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from neuron_hf.model.architecture import FAMILIES
 from neuron_hf.trainer_patches.bucketed.models import Traits
 
 IGNORED = -100
@@ -17,6 +18,7 @@ _FILLS = {
     **dict.fromkeys(("completion_mask", "KL_input_ids", "KL_attention_mask", "KL_completion_mask", "seq_idx"), 0),
     **dict.fromkeys(("labels", "shift_labels"), IGNORED),
 }
+_SCORED = {"": ("labels", "shift_labels", "completion_mask"), "KL_": ("KL_completion_mask",)}
 PER_EXAMPLE = frozenset({"label", "margin", "ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps"})
 IMAGES = frozenset({"pixel_values", "image_grid_thw"})
 PACKING = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"})
@@ -88,6 +90,23 @@ def row_refusal(batch: Batch, traits: Traits) -> str | None:
         if not is_classes or problem != "single_label_classification" or traits.config.num_labels == 1:
             return "a regression or multi-label loss ignores no row"
     return None
+
+
+def mask_is_idle(batch: Batch, traits: Traits) -> bool:
+    """Whether a stock loss is the same without the attention mask. The flash kernel takes none.
+
+    It is when causal attention alone hides the padding, and the loss reads no output at a pad.
+    """
+    if traits.head != "next token" or traits.config.model_type not in FAMILIES or "position_ids" in batch:
+        return False
+    if getattr(traits.config, "num_experts_per_tok", None) or batch.get("attention_mask") is None:
+        return False  # the balancing loss reads the mask
+    for group in ("", "KL_") if "KL_attention_mask" in batch else ("",):
+        real = batch[f"{group}attention_mask"].bool()
+        scored = [batch[key] != _FILLS[key] for key in _SCORED[group] if batch.get(key) is not None]
+        if not scored or (real[:, 1:] & ~real[:, :-1]).any() or any((part & ~real).any() for part in scored):
+            return False
+    return True
 
 
 def padded(batch: Batch, traits: Traits, size: Size) -> dict[str, Any]:

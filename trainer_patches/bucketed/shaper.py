@@ -62,9 +62,8 @@ class Shaper:
         return len(dataset) / self.batch_size(False) / self.trainer.accelerator.num_processes
 
     def _survey(self, dataset: Any, training: bool, passes: float) -> None:
-        lengths = None if self.habits.generates else demand.example_lengths(self.trainer, dataset)
-        if lengths is not None:
-            self.demands[training].append(Demand(lengths, self.batch_size(training), passes))
+        if not self.habits.generates and (found := demand.survey(self.trainer, dataset)):
+            self.demands[training].append(Demand(found.lengths, self.batch_size(training), passes, found.most_patches))
 
     def _plan(self) -> None:
         demands = [*self.demands[True], *self.demands[False]]

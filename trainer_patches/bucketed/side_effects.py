@@ -20,17 +20,17 @@ from neuron_hf.model.steering import overridden
 from neuron_hf.trainer_patches.bucketed.models import is_from_libraries
 
 _CONSTANTS = (type(None), int, float, str, bytes, enum.Enum, torch.dtype, PreTrainedTokenizerBase, ProcessorMixin)
-_ARITHMETIC = frozenset({"torch", "numpy", "math", "operator", "_operator", "itertools", "builtins"})
+_ARITHMETIC = frozenset({"torch", "numpy", "math", "operator", "_operator", "itertools", "functools", "builtins"})
 _WRITES = frozenset({"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME"})
 # Names through which code reaches files, the terminal, any other object, or the device.
 _REACHING = frozenset(
     {"print", "open", "setattr", "globals", "vars", "exec", "save", "savez", "tofile", "distributed"}
-    | {"cuda", "cuda:0", "accelerator", DEVICE}
+    | {"cuda", "cuda:0", "accelerator", "Accelerator", "PartialState", DEVICE}
 )
 
 
 def is_stateless(thing: Any, seen: set[int] | None = None) -> bool:
-    """Whether a callable provably depends on its arguments and on constants only, and changes nothing else.
+    """Whether a callable's bytecode reaches only its arguments and constants, and assigns to nothing outside it.
 
     It errs towards no: any list, dict, tensor or unknown object within its reach counts as state.
     """
@@ -74,7 +74,10 @@ def _reach_of_function(function: types.FunctionType) -> list[Any] | None:
     code = function.__code__
     reached = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    reached += [cell.cell_contents for name, cell in cells if name != "__class__"]
+    try:
+        reached += [*vars(function).values(), *(cell.cell_contents for name, cell in cells if name != "__class__")]
+    except ValueError:  # a variable that the script has yet to assign
+        return None
     for step in _instructions(code):
         writes_cell = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         if step.opname in _WRITES or writes_cell or (isinstance(step.argval, str) and step.argval in _REACHING):

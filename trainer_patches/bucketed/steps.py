@@ -49,8 +49,9 @@ class Steps:
         trainer = self.trainer
 
         def step(batch: Any) -> Any:
-            with self._inside_a_step(model, training=True):
-                return original(model, self._uploaded(batch, self.shaper.batch_target(batch, True)), *args, **kwargs)
+            target = self.shaper.batch_target(batch, training=True)
+            with self._inside_a_step(model, training=True, scored=batch if target else None):
+                return original(model, self._uploaded(batch, target), *args, **kwargs)
 
         if self._warmed_for != trainer._train_batch_size:
             self._warmed_for = trainer._train_batch_size
@@ -92,8 +93,9 @@ class Steps:
     ) -> Any:
         inputs = to_host(inputs)
         size, target = padding.size_of(inputs), self.shaper.batch_target(inputs, False, not prediction_loss_only)
-        with overridden(self.trainer, **restored):
-            results = self._prediction_on_device(model, self._uploaded(inputs, target), prediction_loss_only, **kwargs)
+        scored = inputs if target and prediction_loss_only else None
+        with overridden(self.trainer, **restored), self._inside_a_step(model, training=False, scored=scored):
+            results = self._stock_prediction_step(model, self._uploaded(inputs, target), prediction_loss_only, **kwargs)
         loss, *rest = to_host(results)
         if target is None or size is None:
             return loss, *rest
@@ -119,7 +121,8 @@ class Steps:
         return lambda *args, **kwargs: to_host(function(*map(moved, args), **kwargs))
 
     @contextmanager
-    def _inside_a_step(self, model: Any, training: bool) -> Iterator[None]:
+    def _inside_a_step(self, model: Any, training: bool, scored: padding.Batch | None = None) -> Iterator[None]:
+        """`scored` is the host batch, if nothing but a stock loss will read the outputs."""
         trainer = self.trainer
         others = [roles.reference(trainer), *roles.teachers(trainer)]
         called = [one for one in dict.fromkeys([model, *others]) if isinstance(one, torch.nn.Module)]
@@ -128,9 +131,10 @@ class Steps:
                 self._traits[one] = self.shaper.traits_of(one)
         with ExitStack() as stack:
             for one in called:
-                inner = models.core(one)
-                stack.enter_context(calls.padded_calls(one, self._traits[one], self.shaper, training))
-                stack.enter_context(vision.bucketed_patches(inner))
+                inner, traits = models.core(one), self._traits[one]
+                unmasked = scored is not None and not traits.refusal and padding.mask_is_idle(scored, traits)
+                stack.enter_context(calls.padded_calls(one, traits, self.shaper, training, unmasked))
+                stack.enter_context(vision.bucketed_patches(inner, self.habits.is_sharded))
                 if not self.habits.is_sharded:
                     stack.enter_context(model_fixes.static_experts(inner))
                 if self.habits.generates:

@@ -27,8 +27,8 @@ Method = Callable[..., Any]
 
 
 @contextmanager
-def bucketed_patches(model: Any) -> Iterator[None]:
-    if not _fits(model):
+def bucketed_patches(model: Any, is_sharded: bool = False) -> Iterator[None]:
+    if not _fits(model, is_sharded):
         yield
         return
     backbone, tower = model.base_model, model.base_model.visual
@@ -42,7 +42,29 @@ def bucketed_patches(model: Any) -> Iterator[None]:
         yield
 
 
-def _fits(model: Any) -> bool:
+def patch_buckets(most: int, tower: Any) -> tuple[int, ...]:
+    return length_ladder(most, tower.spatial_merge_size**2)
+
+
+def with_blank_images(batch: dict[str, Any], model: Any, most_patches: int) -> Iterator[dict[str, Any]]:
+    """For rehearsals: the batch with its images replaced by one blank strip, once for each bucket that can occur."""
+    tower, token = model.base_model.visual, model.config.image_token_id
+    side = tower.spatial_merge_size
+    text = batch["input_ids"].masked_fill(batch["input_ids"] == token, 0)
+    for smaller in (0, *patch_buckets(most_patches, tower)[:-1]):
+        tokens = smaller // side**2 + 1
+        if tokens < text.shape[1]:
+            is_image = torch.zeros_like(text, dtype=torch.bool)
+            is_image[0, :tokens] = True
+            yield batch | {
+                "input_ids": text.masked_fill(is_image, token),
+                "mm_token_type_ids": is_image.to(batch["mm_token_type_ids"].dtype),
+                "pixel_values": batch["pixel_values"].new_zeros(tokens * side**2, batch["pixel_values"].shape[1]),
+                "image_grid_thw": torch.tensor([[1, side, side * tokens]]),
+            }
+
+
+def _fits(model: Any, is_sharded: bool) -> bool:
     config = getattr(model, "config", None)
     if getattr(config, "vision_config", None) is None:
         return False
@@ -50,8 +72,8 @@ def _fits(model: Any) -> bool:
         reason = f"we do not know the vision tower of `{config.model_type}`"
     elif not mentions(type(model.base_model.visual).forward, "get_vision_position_ids"):
         reason = "this release of Transformers has another vision tower"
-    elif type(model.base_model.visual).__module__.startswith("torch.distributed"):
-        reason = "the vision tower is sharded"
+    elif is_sharded:
+        reason = "the ranks of a sharded model must all run its vision tower equally often"
     else:
         return True
     log.warn_once(f"images are not padded, so each new size compiles: {reason}")
@@ -65,7 +87,7 @@ def _encode(tower: Any, forward: Method, pixels: Tensor, grids: Tensor) -> Itera
     frames = grids.repeat_interleave(grids[:, 0], 0).index_fill(1, torch.tensor(0), 1)
     for grid, patches in zip(frames, pixels.split(frames.prod(1).tolist()), strict=True):
         real = len(patches)
-        bucket = length_ladder(real, tower.spatial_merge_size**2)[-1]
+        bucket = patch_buckets(real, tower)[-1]
         grow = partial(torch.nn.functional.pad, pad=(0, 0, 0, bucket - real))
         inputs = {
             "hidden_states": grow(patches.to(tower.dtype)),

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from neuron_hf import log
 from neuron_hf.parallel import host_group
 from neuron_hf.shapes.shape import round_up
-from neuron_hf.trainer_patches.bucketed import models, padding, side_effects
+from neuron_hf.trainer_patches.bucketed import models, padding, side_effects, vision
 from neuron_hf.trainer_patches.bucketed.padding import Batch, Size
 from neuron_hf.trainer_patches.bucketed.shaper import Shaper, stated_multiple
 
@@ -33,8 +33,9 @@ def warm_up(shaper: Shaper, first: Any, train: Step, evaluate: Step | None) -> N
     with side_effects.undone(trainer):
         for training, size in tqdm(jobs, desc="[neuron-hf] compiling", unit="shape", disable=quiet):
             trainer.model.train(training)
-            for batch in _variants(_resized(first, shaper.traits, size)):
-                steps[training](batch)
+            for batch in _mask_variants(_resized(first, shaper.traits, size)):
+                for variant in _image_variants(batch, shaper, training):
+                    steps[training](variant)
     host_group.barrier()  # a collective on the device gives up on a rank that compiles for 30 s
 
 
@@ -50,8 +51,10 @@ def _refusal(shaper: Shaper, first: Any) -> str | None:
         return "the weights are updated during the backward pass"
     if padding.size_of(first) is None:
         return "its batches are made during the step" if habits.generates else "the batches hold no `input_ids`"
-    if not (padding.PACKING.isdisjoint(first) and padding.IMAGES.isdisjoint(first)):
-        return "a packed batch, or one with images, cannot be cut to another size"
+    if not padding.PACKING.isdisjoint(first):
+        return "a packed batch cannot be cut to another size"
+    if first.get("pixel_values") is not None and first.get("mm_token_type_ids") is None:
+        return "the batch does not say which tokens are images"
     return padding.refusal(first, shaper.traits) or padding.column_refusal(first, shaper.traits)
 
 
@@ -87,17 +90,29 @@ def _resized(batch: Batch, traits: models.Traits, size: Size) -> dict[str, Any]:
     rows, per_token = len(batch["input_ids"]), padding.per_token_keys(batch, traits)
     result = dict(batch)
     for key, value in batch.items():
-        if isinstance(value, torch.Tensor) and value.ndim:
+        if isinstance(value, torch.Tensor) and value.ndim and key not in padding.IMAGES:
             result[key] = value[torch.arange(size.rows * len(value) // rows) % len(value)]
         if key in per_token:
             result[key] = result[key][:, : size.length]
     return padding.padded(result, traits, size)
 
 
-def _variants(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _image_variants(batch: dict[str, Any], shaper: Shaper, training: bool) -> Iterator[dict[str, Any]]:
+    if batch.get("pixel_values") is None:
+        yield batch
+        return
+    surveyed = (demand.most_patches for demand in shaper.demands[training])
+    most = max([int(batch["image_grid_thw"][:, 1:].prod(1).max()), *surveyed])
+    yield from vision.with_blank_images(batch, models.core(shaper.trainer.model), most)
+
+
+def _mask_variants(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Transformers drops a mask that hides nothing, and then runs other programs."""
     masks = [key for key in batch if key.endswith("attention_mask") and batch[key] is not None]
-    whole = {key: torch.ones_like(batch[key]) for key in masks}
-    yield batch | whole
+    yield batch | {key: torch.ones_like(batch[key]) for key in masks}
     if masks:
-        yield batch | {key: mask.index_fill(1, torch.tensor(mask.shape[1] - 1), 0) for key, mask in whole.items()}
+        last = torch.tensor(batch["input_ids"].shape[1] - 1)
+        fills = dict.fromkeys([*masks, "completion_mask", "KL_completion_mask"], 0)
+        if batch.get("labels") is not None and batch["labels"].shape == batch["input_ids"].shape:
+            fills["labels"] = padding.IGNORED
+        yield batch | {key: batch[key].index_fill(1, last, fill) for key, fill in fills.items() if key in batch}
