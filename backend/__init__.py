@@ -46,6 +46,7 @@ class Program(NamedTuple):
     moved_bytes: int  # of one launch
     from_disk: bool
     source: str | None  # "file:line", if sources were being recorded
+    nodes: int = 0  # the ops of a graph
 
 
 class Source(NamedTuple):

@@ -48,6 +48,7 @@ def _lower(model: str, direction: str, graph: fx.GraphModule, inputs: list[Any])
     operations = [node for node in graph.graph.nodes if node.op == "call_function"]
     known = len(ledger.entries)
     entry = ledger.program("graph", direction, f"{len(operations)} ops, content {_content(graph)}")
+    entry.nodes = len(operations)
     torch._dynamo.utils.counters[DEVICE]["compiled_graphs"] += 1
     if len(ledger.entries) > known:
         collectives = any("c10d" in str(node.target) for node in operations)

@@ -35,6 +35,7 @@ class Entry:
     from_disk: bool
     source: str | None
     work: dict[str, int] = dataclasses.field(default_factory=dict)  # of one launch
+    nodes: int = 0
 
     @property
     def counter(self) -> str:
@@ -113,7 +114,9 @@ def sources() -> list[Source]:
 def _public(entry: Entry) -> Program:
     flops = {name.removeprefix("flops/"): n for name, n in entry.work.items() if name.startswith("flops/") and n}
     launches, moved = core.read(entry.counter), entry.work.get("moved_bytes", 0)
-    return Program(entry.kind, entry.name, entry.signature, launches, flops, moved, entry.from_disk, entry.source)
+    return Program(
+        entry.kind, entry.name, entry.signature, launches, flops, moved, entry.from_disk, entry.source, entry.nodes
+    )
 
 
 def _on_disk(digest: str) -> bool:

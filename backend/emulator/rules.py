@@ -8,6 +8,8 @@ import functools
 
 import torch
 
+from neuron_hf.backend.emulator import substitutes
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -56,9 +58,6 @@ WHOLE = _names("""
     argsort.stable
 """)
 WHOLE_FAMILIES = ("_foreach_",)
-
-# The CPU kernel of these differs from an accelerator's. See substitutes.py.
-SUBSTITUTED = _names("aten::native_dropout aten::histc")
 
 _INDEX_ARGUMENTS = _names("index indices target")
 _INDEXING = _names("index index_put _index_put_impl")
@@ -111,7 +110,7 @@ def rule(qualified: str) -> tuple[list[int], bool, bool, str]:
     name, falls_back = base_name(qualified), always_falls_back(qualified)
     roles = [int(_role(name, argument)) for argument in schema(qualified).arguments]
     narrows = not (falls_back or name in FULL_WIDTH or name in FALLBACKS_FOR_INT64)
-    return roles, narrows, falls_back, f"neuron_emulator::{name}" if qualified in SUBSTITUTED else ""
+    return roles, narrows, falls_back, f"neuron_emulator::{name}" if substitutes.covers(qualified) else ""
 
 
 def _role(name: str, argument: torch.Argument) -> Role:

@@ -2,9 +2,16 @@
 
 import torch
 
+from neuron_hf.backend.emulator import widening
 from neuron_hf.backend.emulator.native import core, untraced
 
 _library = torch.library.Library("neuron_emulator", "DEF")
+
+
+def covers(qualified: str) -> bool:
+    if qualified.removeprefix("aten::") in widening.OPS:
+        return widening.is_needed()
+    return qualified in ("aten::native_dropout", "aten::histc")
 
 
 @untraced
@@ -26,3 +33,4 @@ def install() -> None:
     _library.impl("native_dropout", _native_dropout, "CPU")
     _library.define("histc(Tensor values, int bins, Scalar low, Scalar high) -> Tensor")
     _library.impl("histc", _histc, "CPU")
+    widening.install(_library)
