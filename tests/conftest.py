@@ -1,5 +1,6 @@
 """The test process itself has the emulated device. `tests.support.processes` runs code in any other setting."""
 
+import logging
 import os
 
 os.environ.setdefault("NEURON_HF_EMULATE", "1")
@@ -8,6 +9,14 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_structured_traces(monkeypatch):
+    """pytest gives every logger a handler, which makes Dynamo print each graph and guard that it builds."""
+    import torch._logging._internal
+
+    monkeypatch.setattr(torch._logging._internal.trace_log, "addHandler", lambda handler: None)
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +31,17 @@ def no_region_falls_back(request, monkeypatch):
 @pytest.fixture
 def allow_rejection():
     pass
+
+
+@pytest.fixture
+def messages():
+    """All that neuron-hf says during the test, even if it has said it once before."""
+    from neuron_hf import log
+
+    said, handler = [], logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    log.warn_once.cache_clear()
+    log.announce_once.cache_clear()
+    log.logger.addHandler(handler)
+    yield said
+    log.logger.removeHandler(handler)

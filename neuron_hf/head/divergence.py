@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from neuron_hf import log, settings
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import download
@@ -23,6 +24,8 @@ def divergence(student: Side, teacher: Side, beta: float, tile: int) -> tuple[to
 
     beta 0 is KL(teacher || student), 1 is KL(student || teacher), and between them lies the generalised JSD.
     """
+    if settings.text("NEURON_HF_HEAD") == "nki":
+        log.announce_once("the distillation head has no NKI kernel, so it runs on the torch head")
     weight, bias, _ = student.projection
     return _Divergence.apply(student.hidden, weight, bias, student, teacher, beta, tile)
 

@@ -28,7 +28,7 @@ class Rows(NamedTuple):
         parts = [x[0].transpose(0, 1).index_select(0, self.to_rows).split(cells) for x in (query, key, value)]
         outputs = []
         for index, group in enumerate(groups):
-            q, k, v = (part[index].unflatten(0, group).transpose(1, 2) for part in parts)
+            q, k, v = (part[index].view(*group, *part[index].shape[1:]).transpose(1, 2) for part in parts)
             outputs.append(self._attend_rows(module, q, k, v, options).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.from_rows)[None]
 

@@ -64,7 +64,7 @@ def make_plan(kinds: Sequence[Examples], run: Run, multiple: int = MULTIPLE) -> 
         batches.append(np.minimum(demands[drawn].sum(1), worst[-1]))
         labels.append(rng.choice(kind.labels, drawn.shape).sum(1))
     shapes = _cheapest_chain(np.concatenate(batches), np.max(worst, axis=0), ladder, multiple, run)
-    return Plan(shapes, _cheapest_tile(np.concatenate(labels)), multiple)
+    return Plan(shapes, cheapest_tile(np.concatenate(labels)), multiple)
 
 
 def _demands(kind: Examples, ladder: Sequence[int]) -> np.ndarray:
@@ -118,5 +118,5 @@ def _cheapest_chain(
     return [candidates[i] for i in best[-1][1]]
 
 
-def _cheapest_tile(labels: np.ndarray) -> int:
+def cheapest_tile(labels: Sequence[int] | np.ndarray) -> int:
     return min(TILES, key=lambda tile: np.ceil(np.maximum(labels, 1) / tile).mean() * (tile + TILE_OVERHEAD))

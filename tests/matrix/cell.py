@@ -123,7 +123,12 @@ def build(cell):
         arguments["teacher_model"] = saved_model(cell, "teacher", seed=1)
     if cell.lora is not None:
         arguments["peft_config"] = peft.LoraConfig(**{"target_modules": ["q_proj", "v_proj"]} | cell.lora)
-    arguments["args"] = getattr(trl, f"{cell.trainer}Config")(**config | cell.config)
+    config |= cell.config
+    if config["use_cpu"]:
+        # Neither changes the maths. On a CPU the one takes minutes, and TRL refuses the other.
+        config.pop("torch_compile", None)
+        config.pop("activation_offloading", None)
+    arguments["args"] = getattr(trl, f"{cell.trainer}Config")(**config)
     if cell.customise:
         cell.customise(arguments)
     transformers.set_seed(0)

@@ -15,7 +15,7 @@ DPO_LOSSES = (
 GRPO_LOSSES = "grpo bnpo dr_grpo cispo sapo luspo vespo"
 # TRL counts a packed batch's padding in `num_tokens`, so both sides must pad alike.
 PACKED = {"max_length": 160, "pad_to_multiple_of": 128}
-BF16 = {"bf16": True}
+BF16 = {"bf16": True, "max_steps": 20, "eval_steps": 5, "save_steps": 20}  # rounding errors need a larger sample
 
 
 def with_reward_model(arguments):

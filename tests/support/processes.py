@@ -4,6 +4,7 @@ Importing TRL takes longer than most tests, so each environment has one server t
 """
 
 import atexit
+import gc
 import importlib
 import os
 import pickle
@@ -19,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CPU = {"NEURON_HF_EMULATE": "0"}  # the oracle: no device, so nothing is patched
 NEURON = {"NEURON_HF_EMULATE": "1"}
 STOCK_ON_NEURON = NEURON | {"NEURON_HF_DISABLE": "1"}
-PRELOADED = ["torch", "torch._dynamo", "peft", "trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"]
+PRELOADED = ["torch", "torch._dynamo", "networkx", "peft", "trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"]
 SECONDS_A_CALL = 1200
 
 _servers = {}
@@ -84,6 +85,7 @@ def _serve():
     os.dup2(2, 1)
     for module in PRELOADED:
         importlib.import_module(module)
+    gc.freeze()  # or each child spends a second scanning, and so copying, all that was imported
     for line in sys.stdin:
         child = os.fork()
         if child == 0:

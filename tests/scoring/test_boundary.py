@@ -1,0 +1,153 @@
+"""What a call across the boundary computes, compiles and refuses."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from torch._dynamo.utils import counters as dynamo_counters
+
+from neuron_hf import backend
+from neuron_hf.model.architecture import Unsupported, examine
+from neuron_hf.scoring.scorer import IGNORED, Batch, HeadOptions, Scorer
+from neuron_hf.shapes.plan import Plan
+from neuron_hf.shapes.shape import Shape, Tier
+from tests.support import tiny
+
+
+def scorer_of(model, tokens=128, tiers=((4, 128),)):
+    return Scorer(model.to("neuron"), Plan([Shape(tokens, tuple(Tier(*tier) for tier in tiers))], tile=128))
+
+
+def log_probs(scorer, ids, mask=None, positions=None, targets=None):
+    targets = ids[:, 1:] if targets is None else targets
+    return scorer.token_scores(Batch(ids, mask, positions), targets, HeadOptions())["log_probs"]
+
+
+def random_ids(*shape):
+    return torch.randint(5, tiny.VOCABULARY, shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 7, dtype=torch.long)], ids=["no mask", "all-ones mask"])
+def test_packed_samples_do_not_see_each_other(mask):
+    scorer, ids = scorer_of(tiny.make_model("llama", layers=1)), random_ids(1, 7)
+    with torch.no_grad():
+        packed = log_probs(scorer, ids, mask, torch.tensor([[0, 1, 2, 0, 1, 2, 3]]))
+        torch.testing.assert_close(packed[:, 3:], log_probs(scorer, ids[:, 3:]))
+
+
+def test_the_number_of_labels_is_not_a_shape():
+    stock, ids = tiny.make_model(layers=1), random_ids(2, 100)
+    scorer = scorer_of(copy.deepcopy(stock), 256)
+    programs = []
+    for labelled in (7, 19, 0, 198):
+        targets = ids[:, 1:].masked_fill(torch.arange(198).view(2, 99) >= labelled, IGNORED)
+        loss = -log_probs(scorer, ids, targets=targets).sum()
+        loss.backward()
+        scorer.model.zero_grad()
+        expected = torch.nn.functional.cross_entropy(stock(ids).logits[:, :-1].mT, targets, reduction="sum")
+        torch.testing.assert_close(loss, expected)
+        programs.append(backend.counters().programs)
+    assert len(set(programs)) == 1
+
+
+def test_dynamo_traces_no_more_for_28_layers_than_for_4():
+    def traces(layers):
+        torch._dynamo.reset()
+        before = dynamo_counters["stats"]["unique_graphs"]
+        model = peft.get_peft_model(tiny.make_model(layers=layers), peft.LoraConfig(target_modules=["q_proj"]))
+        log_probs(scorer_of(model.get_base_model()), random_ids(2, 9)).sum().backward()
+        return dynamo_counters["stats"]["unique_graphs"] - before
+
+    assert traces(28) == traces(4) == 5  # rotary, layer, norm, and the head's two
+
+
+def test_lora_dropout_gives_the_same_gradients_with_checkpointing():
+    def gradients(checkpointing, seed):
+        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.5, init_lora_weights=False)
+        model = peft.get_peft_model(tiny.make_model(), config).get_base_model().train()
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        torch.manual_seed(seed)
+        log_probs(scorer_of(model), random_ids(2, 20)).sum().backward()
+        return torch.cat([weight.grad.cpu().flatten() for weight in model.parameters() if weight.requires_grad])
+
+    plain = gradients(False, seed=1)
+    assert torch.equal(gradients(True, seed=1), plain)
+    assert not torch.allclose(gradients(True, seed=2), plain, atol=1e-3)
+
+
+def test_neftune_has_the_size_that_the_batch_gives_it():
+    from transformers.integrations.neftune import activate_neftune
+
+    model, ids, seen = tiny.make_model(layers=1).train(), random_ids(2, 50), []
+    clean = model.get_input_embeddings()(ids).detach()
+    activate_neftune(model, 5.0)
+    model.get_input_embeddings().register_forward_hook(lambda module, args, output: seen.append(output.cpu()))
+    with torch.no_grad():
+        log_probs(scorer_of(model), ids)
+    noise, bound = seen[0][0, :100] - clean.flatten(0, 1), 5.0 / (50 * 32) ** 0.5
+    assert 0.99 * bound < noise.abs().max() <= 1.0001 * bound
+    assert noise.std() == pytest.approx(bound / 3**0.5, rel=0.05)
+
+
+def test_a_packed_rows_padding_does_not_count_in_the_balancing_loss():
+    scorer, ids = scorer_of(tiny.make_model("qwen3_moe", layers=1)), random_ids(1, 30)
+
+    def balance(padding):
+        padded = torch.nn.functional.pad(ids, (0, padding), value=tiny.PAD)
+        positions = torch.cat([torch.arange(30), torch.arange(padding)])[None]
+        targets = padded[:, 1:].masked_fill(padded[:, 1:] == tiny.PAD, IGNORED)
+        with torch.no_grad():
+            return scorer.token_scores(Batch(padded, None, positions), targets, HeadOptions(), True)["aux_loss"]
+
+    assert balance(60) == balance(0)
+
+
+def test_a_hook_on_one_layer_is_not_lost_in_the_shared_program():
+    stock, ids = tiny.make_model(layers=2), random_ids(1, 9)
+    stock.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * 3)
+    with torch.no_grad():
+        expected = stock(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+        torch.testing.assert_close(log_probs(scorer_of(stock), ids), expected)
+
+
+def test_the_model_is_left_as_it_was():
+    model = tiny.make_model(layers=1).to("neuron")
+    before = [dict(vars(part)) for part in (*model.modules(), model.config)]
+    with torch.no_grad():
+        log_probs(scorer_of(model), random_ids(1, 9))
+    assert [dict(vars(part)) for part in (*model.modules(), model.config)] == before
+
+
+def test_a_longer_batch_grows_the_plan_once_and_says_so(messages):
+    scorer = scorer_of(tiny.make_model(layers=1))
+    with torch.no_grad():
+        for length in (200, 190):
+            log_probs(scorer, random_ids(1, length))
+    assert len(scorer.plan.shapes) == 2
+    assert sum("beyond the plan" in message for message in messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "ids", "message"),
+    [
+        ("qwen3", [[5, 200]], "token id 200 is outside the model's vocabulary of 200"),
+        ("gpt2", [[5] * 17], "17 tokens exceeds the model's 16 positions"),
+    ],
+)
+def test_bad_input_is_named(family, ids, message):
+    scorer = scorer_of(tiny.make_model(family, layers=1, max_position_embeddings=16))
+    with pytest.raises(ValueError, match=message):
+        log_probs(scorer, torch.tensor(ids))
+
+
+def test_a_label_after_padding_has_no_layout():
+    with pytest.raises(Unsupported, match="follows a masked position"):
+        log_probs(scorer_of(tiny.make_model(layers=1)), random_ids(1, 4), torch.tensor([[0, 1, 1, 1]]))
+
+
+def test_rotary_embeddings_that_follow_the_length_have_no_layout():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    with pytest.raises(Unsupported, match="dynamic"):
+        examine(tiny.make_model("llama", layers=1, rope_parameters=rope))

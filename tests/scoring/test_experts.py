@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from neuron_hf import backend
+from neuron_hf.model.experts import blocked_experts
+from tests.support import tiny
+
+
+def experts_of(family, count):
+    name = "num_experts" if family == "qwen3_moe" else "num_local_experts"
+    model = tiny.make_model(family, layers=1, **{name: count})
+    model.config._experts_implementation = "eager"
+    return model.model.layers[0].mlp.experts
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("seed", range(10))
+def test_no_token_is_dropped_however_uneven_the_routing(family, seed):
+    torch.manual_seed(seed)
+    count, tokens = int(torch.randint(2, 17, ())), int(torch.randint(1, 400, ()))
+    bias = torch.randn(count) * (0, 1, 100)[seed % 3]
+    weights, chosen = (torch.randn(tokens, count) + bias).softmax(1).topk(2)
+    experts, hidden = experts_of(family, count), torch.randn(tokens, 32)
+    torch.testing.assert_close(blocked_experts(experts, hidden, chosen, weights), experts(hidden, chosen, weights))
+
+
+@pytest.mark.parametrize(("count", "top_k"), [(4, 2), (8, 2), (32, 4), (128, 8)])
+def test_work_is_within_half_again_of_the_routed_and_never_syncs(count, top_k):
+    experts, tokens = experts_of("qwen3_moe", count).to("neuron"), 4096
+    weights, chosen = torch.rand(tokens, count).topk(top_k)
+    inputs = [tensor.to("neuron") for tensor in (torch.randn(tokens, 32), chosen, weights)]
+    before = backend.counters()
+    with torch.no_grad():
+        blocked_experts(experts, *inputs)
+    after = backend.counters()
+    routed = 2 * tokens * top_k * (experts.gate_up_proj[0].numel() + experts.down_proj[0].numel())
+    assert routed <= after.flops - before.flops <= 1.5 * routed
+    assert (after.syncs, after.fallbacks) == (before.syncs, before.fallbacks)
