@@ -9,6 +9,7 @@ import transformers
 
 from neuron_hf.trainer_patches.bucketed import models, padding
 from neuron_hf.trainer_patches.bucketed.buckets import MOST_BUCKETS, Buckets, Demand
+from neuron_hf.trainer_patches.bucketed.model_fixes import positions_from_mask
 from neuron_hf.trainer_patches.bucketed.padding import IGNORED, Size
 from tests.matrix.bucketed_cells import DYNAMIC_ROPE, LINEAR_ATTENTION, MAMBA
 from tests.support import tiny
@@ -86,6 +87,15 @@ def test_a_lone_left_padded_row_keeps_its_results(family):
     model, batch = make_model(family), {key: value[1:2] for key, value in make_batch(side="left").items()}
     traits = models.traits_of(model)
     assert_same(model, batch, padding.padded(batch, traits, Size(4, 70)))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mamba", "qwen3_5_text"])
+def test_a_left_padded_prompt_scores_as_it_does_alone(family):
+    model, batch = make_model(family), make_batch(side="left")
+    ids, mask = batch["input_ids"][1:2], batch["attention_mask"][1:2]
+    with positions_from_mask(model):
+        padded = model(input_ids=ids, attention_mask=mask).logits
+    torch.testing.assert_close(padded[:, -5:], model(input_ids=ids[:, -5:]).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_packed_samples_stay_apart():

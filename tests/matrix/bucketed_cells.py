@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from tests.bucketed import tiny_vision
 from tests.matrix import cell as script
+from tests.matrix.fixed_cells import with_callback_that_calls_the_model, with_reward_model
 from tests.support import tiny
 
 Cell = partial(script.Cell, path="bucketed")
@@ -65,6 +66,10 @@ def best_logits(logits, labels):
 
 def with_metrics(arguments):
     arguments |= {"compute_metrics": summarise, "preprocess_logits_for_metrics": best_logits}
+
+
+def with_metrics_on_logits(arguments):
+    arguments["compute_metrics"] = summarise
 
 
 def loss_over_all_positions(outputs, labels, num_items_in_batch=None):
@@ -147,9 +152,9 @@ IN_CI = [
     Plain("a subclass with its own loss", "llama", customise=with_own_loss, compiles_late=True),
     Cell(
         "SFT",
-        "label smoothing, compute_metrics, a custom collator",
+        "label smoothing, compute_metrics, a custom collator, activation offloading",
         "qwen3_moe",
-        {"label_smoothing_factor": 0.1},
+        {"label_smoothing_factor": 0.1, "activation_offloading": hasattr(torch, "neuron")},
         customise=with_collator_and_metrics,
     ),
     Cell(
@@ -180,14 +185,14 @@ OTHERS = [
     Plain("causal LM, a position limit of 150", "gpt2", model={"max_position_embeddings": 150}),
     Plain("causal LM, dynamic rotary embeddings", model=DYNAMIC_ROPE, compiles_late=True),
     Plain("causal LM, a flattening collator", "llama", customise=with_flattening, compiles_late=True),
-    Plain("compute_loss_func", customise=with_loss_function, compiles_late=True),
+    Plain("compute_loss_func", customise=with_loss_function),
     Plain("sequence classification, label smoothing", config={"label_smoothing_factor": 0.1}, build=classifier),
     Plain("regression", model={"num_labels": 1}, build=regressor, predicts=True),
     Cell("SFT", "label smoothing", config={"label_smoothing_factor": 0.1}),
     Cell("SFT", "compute_loss_func", config=ALIKE, customise=with_loss_function),
     Cell("SFT", "compute_metrics, LoRA", config=ALIKE, lora={}, customise=with_metrics, predicts=True),
     Cell("SFT", "a custom collator", customise=with_collator),
-    Cell("SFT", "a custom collator, streaming", customise=with_collator, data="streaming", compiles_late=True),
+    Cell("SFT", "a custom collator, streaming", customise=with_collator, data="streaming"),
     Cell(
         "SFT",
         "packing, compute_metrics",
@@ -196,14 +201,22 @@ OTHERS = [
         compiles_late=True,
     ),
     Cell("SFT", "a subclass with its own loss", config=ALIKE, customise=with_own_loss, compiles_late=True),
-    Cell("DPO", "compute_metrics", config=ALIKE, customise=with_metrics, compiles_late=True),
+    Cell("DPO", "compute_metrics", config=ALIKE, customise=with_metrics_on_logits, compiles_late=True),
     *(
         Cell(trainer, "linear attention", "qwen3_5_text", model=LINEAR_ATTENTION, compiles_late=True)
         for trainer in ("DPO", "KTO", "GRPO")
     ),
-    Cell("Reward", family="gpt_neox"),
+    Cell("Reward", family="olmo3"),
     Cell("Distillation", family="gpt_neox", compiles_late=True),
     Cell("CPO", "trl.experimental", build=experimental_trainer, compiles_late=True),
     Old("GRPO"),
-    Cell("SFT", "label smoothing", config={"label_smoothing_factor": 0.1}, trl_release="1.15.0"),
+    Old("GRPO", "a reward model, KL term, LoRA", config={"beta": 0.1}, lora={}, customise=with_reward_model),
+    Old("DPO", "precomputed reference", "qwen3_moe", {"precompute_ref_log_probs": True}),
+    Cell(
+        "SFT",
+        "a callback that calls the model",
+        "olmo3",
+        customise=with_callback_that_calls_the_model,
+    ),
+    Cell("SFT", "a custom collator", customise=with_collator, trl_release="1.15.0"),
 ]

@@ -31,6 +31,7 @@ class Buckets:
         self.multiple = multiple
         self.limit = limit  # of the model's positions
         self.planned: list[int] = []
+        self.row_counts: set[int | None] = set()  # of the batches so far
 
     def holding(self, length: int) -> int:
         if self.limit is not None and length >= self.limit:

@@ -6,6 +6,7 @@ This serves a loss that we have not read. The model keeps to its buckets, and on
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from fractions import Fraction
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +24,7 @@ _DECODING = frozenset({"cache", "past_key_values", "cache_params", "logits_to_ke
 
 
 def padded_calls(
-    model: Any, traits: Traits, shaper: Shaper, training: bool, unmasked: bool
+    model: Any, traits: Traits, shaper: Shaper, growth: Fraction, unmasked: bool
 ) -> AbstractContextManager[None]:
     """`model` is the outermost wrapper, so that a compiled model sees only the padded shapes."""
     forward = model.forward
@@ -36,7 +37,7 @@ def padded_calls(
         size = padding.size_of(call)
         if size is None or len(args) > 1 or call["input_ids"].device.type != DEVICE or _DECODING & call.keys():
             return forward(*args, **kwargs)
-        wanted = shaper.call_target(size, training)
+        wanted = shaper.wanted(size, growth)
         if wanted == size:
             return forward(*args, **kwargs)
         if reason := padding.refusal(call, traits) or _opaque_output(call, traits):
@@ -48,7 +49,7 @@ def padded_calls(
 
 
 def _opaque_output(call: dict[str, Any], traits: Traits) -> str | None:
-    if traits.returns("use_cache", call) and not call.get("fused_lm_head"):
+    if traits.returns("use_cache", call) and traits.head == "next token" and not call.get("fused_lm_head"):
         return "the model returns its cache"
     if call.get("return_dict") is False or not traits.config.return_dict:
         return "the model returns a tuple"

@@ -13,7 +13,7 @@ from neuron_hf.model.noise import has_dropout
 from neuron_hf.model.steering import IMPLEMENTATION, overridden
 
 # These number their positions from the first column, pads included, unless they are told otherwise.
-ABSOLUTE_POSITIONS = frozenset({"gpt2", "gpt_bigcode", "gpt_neo", "codegen", "ctrl", "openai-gpt"})
+ABSOLUTE_POSITIONS = frozenset({"gpt2", "gpt_bigcode", "gpt_neo"})
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 

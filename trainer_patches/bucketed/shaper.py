@@ -1,6 +1,9 @@
 """Decides how far each batch and each call of the model is padded."""
 
+from fractions import Fraction
 from typing import Any
+
+from transformers.trainer_pt_utils import find_batch_size
 
 from neuron_hf import log
 from neuron_hf.shapes.shape import MULTIPLE
@@ -28,7 +31,6 @@ class Shaper:
         fresh = Buckets(stated_multiple(trainer) or MULTIPLE, self.traits.limit)
         self.buckets: Buckets = vars(trainer).setdefault(_ATTRIBUTE, fresh)
         self.demands: dict[bool, list[Demand]] = {True: [], False: []}  # by whether it is training
-        self._full_rows: dict[bool, set[int]] = {True: set(), False: set()}
 
     def traits_of(self, model: Any) -> models.Traits:
         if self.habits.splits_sequences:
@@ -82,18 +84,19 @@ class Shaper:
             return None
         if predicts and any(self.traits.returns(f"output_{x}", batch) for x in ("hidden_states", "router_logits")):
             return None
-        rows = self.batch_size(training) if self.habits.ignores_unlabelled_rows else size.rows
-        # A batch without a row for each example has been flattened by its collator.
-        is_flat = size.rows == 1 and "attention_mask" not in batch and "position_ids" in batch
-        wanted = Size(size.rows if is_flat else max(rows, size.rows), self.buckets.holding(size.length))
-        return self.permitted(batch, self.traits, size, wanted)
+        growth = self.row_growth(batch, training) if self.habits.ignores_unlabelled_rows else Fraction(1)
+        return self.permitted(batch, self.traits, size, self.wanted(size, growth))
 
-    def call_target(self, size: Size, training: bool) -> Size:
-        """A call with fewer rows than an earlier one is taken for a ragged last batch."""
-        seen = self._full_rows[training]
-        rows = min((rows for rows in seen if rows >= size.rows), default=size.rows)
+    def row_growth(self, batch: Any, training: bool) -> Fraction:
+        """How many times larger a full batch is than this one. A collator that never gives a full one flattens."""
+        rows = len(batch) if isinstance(batch, list) else find_batch_size(batch)
+        full, seen = self.batch_size(training) * self.habits.rows_an_example, self.buckets.row_counts
         seen.add(rows)
-        return Size(rows, self.buckets.holding(size.length))
+        return Fraction(full, rows) if rows and rows < full and full in seen else Fraction(1)
+
+    def wanted(self, size: Size, growth: Fraction) -> Size:
+        rows = size.rows * growth
+        return Size(int(rows) if rows.denominator == 1 else size.rows, self.buckets.holding(size.length))
 
     def permitted(self, batch: Batch, traits: models.Traits, size: Size, wanted: Size) -> Size:
         """As much of `wanted` as changes no result. The batch's tokens are on the host."""

@@ -50,8 +50,9 @@ class Steps:
 
         def step(batch: Any) -> Any:
             target = self.shaper.batch_target(batch, training=True)
-            with self._inside_a_step(model, training=True, scored=batch if target else None):
-                return original(model, self._uploaded(batch, target), *args, **kwargs)
+            batch = padding.padded(batch, self.shaper.traits, target) if target else batch
+            with self._inside_a_step(model, batch, training=True, loss_only=bool(target)):
+                return original(model, to_device(batch, trainer.args.device), *args, **kwargs)
 
         if self._warmed_for != trainer._train_batch_size:
             self._warmed_for = trainer._train_batch_size
@@ -76,7 +77,8 @@ class Steps:
         if not self.habits.host_evaluation_loop:
             with overridden(trainer, prediction_step=self._prediction_on_device):
                 return original(*args, **kwargs)
-        around = {"prediction_step": partial(self._prediction_step, {"_prepare_input": trainer._prepare_input})}
+        step = partial(self._prediction_step, {"_prepare_input": trainer._prepare_input})
+        around: dict[str, Method] = {"prediction_step": step}
         if trainer.preprocess_logits_for_metrics is not None:
             around["preprocess_logits_for_metrics"] = self._given_device_tensors(trainer.preprocess_logits_for_metrics)
         if trainer.compute_metrics is not None and trainer.args.batch_eval_metrics:
@@ -84,28 +86,29 @@ class Steps:
         with overridden(trainer, _prepare_input=to_host, **around), _yielding_on_host(loader):
             return original(*args, **kwargs)
 
-    def _prediction_on_device(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._inside_a_step(model, training=False):
-            return self._stock_prediction_step(model, *args, **kwargs)
+    def _prediction_on_device(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._inside_a_step(model, inputs, training=False, loss_only=False):
+            return self._stock_prediction_step(model, inputs, *args, **kwargs)
 
     def _prediction_step(
         self, restored: dict[str, Method], model: Any, inputs: Any, prediction_loss_only: bool, **kwargs: Any
     ) -> Any:
         inputs = to_host(inputs)
         size, target = padding.size_of(inputs), self.shaper.batch_target(inputs, False, not prediction_loss_only)
-        scored = inputs if target and prediction_loss_only else None
-        with overridden(self.trainer, **restored), self._inside_a_step(model, training=False, scored=scored):
-            results = self._stock_prediction_step(model, self._uploaded(inputs, target), prediction_loss_only, **kwargs)
+        batch = padding.padded(inputs, self.shaper.traits, target) if target else inputs
+        loss_only = bool(target) and prediction_loss_only
+        with (
+            overridden(self.trainer, **restored),
+            self._inside_a_step(model, batch, training=False, loss_only=loss_only),
+        ):
+            results = self._stock_prediction_step(
+                model, to_device(batch, self.trainer.args.device), prediction_loss_only, **kwargs
+            )
         loss, *rest = to_host(results)
         if target is None or size is None:
             return loss, *rest
         real = Size(size.rows, inputs["input_ids"].shape[1])
         return loss, *recursively_apply(partial(_cut, self.shaper.traits, real, target), rest)
-
-    def _uploaded(self, batch: Any, target: Size | None) -> Any:
-        if target is not None:
-            batch = padding.padded(batch, self.shaper.traits, target)
-        return to_device(batch, self.trainer.args.device)
 
     def _given_device_tensors(self, function: Method) -> Method:
         """A function that can reach a tensor or a device of its own gets its arguments there, as it would on a GPU."""
@@ -121,19 +124,20 @@ class Steps:
         return lambda *args, **kwargs: to_host(function(*map(moved, args), **kwargs))
 
     @contextmanager
-    def _inside_a_step(self, model: Any, training: bool, scored: padding.Batch | None = None) -> Iterator[None]:
-        """`scored` is the host batch, if nothing but a stock loss will read the outputs."""
+    def _inside_a_step(self, model: Any, batch: Any, training: bool, loss_only: bool) -> Iterator[None]:
+        """With `loss_only`, the batch is on the host and nothing but a stock loss will read the model's outputs."""
         trainer = self.trainer
-        others = [roles.reference(trainer), *roles.teachers(trainer)]
+        others = [roles.reference(trainer), *roles.teachers(trainer), *roles.reward_models(trainer)]
         called = [one for one in dict.fromkeys([model, *others]) if isinstance(one, torch.nn.Module)]
         for one in called:
             if one not in self._traits:
                 self._traits[one] = self.shaper.traits_of(one)
+        growth = self.shaper.row_growth(batch, training)
         with ExitStack() as stack:
             for one in called:
                 inner, traits = models.core(one), self._traits[one]
-                unmasked = scored is not None and not traits.refusal and padding.mask_is_idle(scored, traits)
-                stack.enter_context(calls.padded_calls(one, traits, self.shaper, training, unmasked))
+                unmasked = loss_only and not traits.refusal and padding.mask_is_idle(batch, traits)
+                stack.enter_context(calls.padded_calls(one, traits, self.shaper, growth, unmasked))
                 stack.enter_context(vision.bucketed_patches(inner, self.habits.is_sharded))
                 if not self.habits.is_sharded:
                     stack.enter_context(model_fixes.static_experts(inner))

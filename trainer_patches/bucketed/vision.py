@@ -65,7 +65,7 @@ def with_blank_images(batch: dict[str, Any], model: Any, most_patches: int) -> I
 
 
 def _fits(model: Any, is_sharded: bool) -> bool:
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if getattr(config, "vision_config", None) is None:
         return False
     if config.model_type != "qwen2_vl" or not type(model.base_model).__module__.startswith("transformers."):

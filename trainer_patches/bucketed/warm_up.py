@@ -51,18 +51,22 @@ def _refusal(shaper: Shaper, first: Any) -> str | None:
         return "the weights are updated during the backward pass"
     if padding.size_of(first) is None:
         return "its batches are made during the step" if habits.generates else "the batches hold no `input_ids`"
-    if not padding.PACKING.isdisjoint(first):
-        return "a packed batch cannot be cut to another size"
+    examples = len(first["input_ids"]) / habits.rows_an_example
+    is_packed = "position_ids" in first and "attention_mask" not in first
+    if is_packed or examples not in _example_counts(shaper, training=True):
+        return "the collator does not give each example a row of its own"
     if first.get("pixel_values") is not None and first.get("mm_token_type_ids") is None:
         return "the batch does not say which tokens are images"
     return padding.refusal(first, shaper.traits) or padding.column_refusal(first, shaper.traits)
 
 
 def _sizes(shaper: Shaper, first: Batch, training: bool) -> list[Size]:
-    """Largest first: if memory is short, that shows at once, and ragged batches are then padded to the full one."""
+    """Largest first: if memory is short, that shows at once. Ragged batches are padded once a full one is known."""
     target = partial(shaper.batch_target, training=training, predicts=not training and _predicts(shaper.trainer))
     counts = [count * shaper.habits.rows_an_example for count in _example_counts(shaper, training)]
-    sizes = [Size(rows, length) for rows in counts for length in _lengths(shaper, first, training)]
+    sizes = [
+        Size(rows, length) for rows in sorted(counts, reverse=True) for length in _lengths(shaper, first, training)
+    ]
     return sorted({target(_resized(first, shaper.traits, size)) or size for size in sizes}, reverse=True)
 
 
