@@ -108,6 +108,20 @@ def test_the_warm_up_leaves_no_trace():
     assert rest == cold_rest
 
 
+def weights_straight_and_resumed():
+    config = {"max_steps": 4, "save_steps": 2, "label_smoothing_factor": 0.1, "gradient_checkpointing": True}
+    weights = []
+    for checkpoint in (None, "out/checkpoint-2"):
+        trainer = build(Cell("SFT", config=config, lora={"lora_dropout": 0.5}))
+        trainer.train(checkpoint)
+        weights.append(record.flatten(trainer.model.parameters()))
+    return weights
+
+
+def test_a_resumed_run_with_dropout_ends_in_the_same_weights():
+    assert np.array_equal(*on_device(weights_straight_and_resumed).value)
+
+
 def calls_of_a_stateful_loss():
     calls = []
 
