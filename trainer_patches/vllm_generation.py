@@ -91,7 +91,7 @@ class ServedGeneration(VLLMGeneration):
         super().__init__(*args, **kwargs)
 
     def _init_vllm(self) -> None:
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._vocabulary = roles.core(self.model).config.get_text_config().vocab_size
         row = probe.make_row(self._vocabulary, {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder})
         self._policy = Policy(roles.uncompiled(self.model), row, self.accelerator.autocast)

@@ -48,7 +48,7 @@ def persistent_buffers(model: nn.Module) -> Named:
 
 def as_checkpoint(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Transformers renames and stacks weights as it loads them, experts above all. Servers read the stored layout."""
-    stored = revert_weight_conversion(model, tensors)
+    stored: dict[str, torch.Tensor] = revert_weight_conversion(model, tensors)
     # safetensors refuses two views of one storage.
     return {
         name: tensor if tensor is tensors.get(name) else tensor.clone(memory_format=torch.contiguous_format)

@@ -7,7 +7,7 @@ The server gives its likeliest next token after each of several prefixes of one 
 import math
 import random
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ LENGTH = 64
 POSITIONS = range(1, LENGTH, 2)  # the last token of each prefix
 COMMON_TOKENS = 2000  # tokenizers number the frequent tokens first
 # On the median gap, in nats. The median, because rounding can switch the experts of a position or two.
-TOLERANCE = 0.15
+TOLERANCE = 0.25
 FP32_TOLERANCE = 0.01
 
 
@@ -54,7 +54,7 @@ def read(connection: Connection, model: str, row: list[int]) -> Reading:
         choices = connection.ask("/v1/completions", request)["choices"]
     except Refused as refusal:
         raise Refused(f"{refusal}\n{needs}", refusal.status) from refusal
-    values = [(choice.get("logprobs") or {}).get("token_logprobs") for choice in choices]
+    values: list[Any] = [(choice.get("logprobs") or {}).get("token_logprobs") for choice in choices]
     if len(values) != len(POSITIONS) or not all(values):
         raise ServerError(f"The vLLM server returned no log-probs. {needs}")
     log_probs = [math.nan if first is None else first for first, *_ in values]

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import traceback
 from pathlib import Path
 
 import pytest
@@ -149,6 +150,20 @@ def test_an_unfit_server_is_refused_at_construction_and_a_cpu_run_is_left_alone(
     assert "vLLM is not available" in on_cpu
 
 
+def folders_of_two_runs():
+    os.environ["NEURON_HF_VLLM_FOLDER"] = "shared"
+    for name in ("one", "two"):
+        with runs.make_server() as server:
+            runs.make_trainer(server.url, folder=name).vllm_generation.sync_weights()
+    return [str(path.parent) for path in Path().rglob("neuron-hf-*")]
+
+
+@full
+def test_runs_that_share_a_chosen_folder_keep_apart():
+    folders = processes.call(processes.NEURON, folders_of_two_runs).value
+    assert len(set(folders)) == 2 and all(folder.startswith("shared/") for folder in folders)
+
+
 def _rank(rank, port, url, options):
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR="127.0.0.1")
@@ -158,8 +173,8 @@ def _rank(rank, port, url, options):
         trainer.add_callback(watch := runs.Watch())
         trainer.train()
         result = runs.summary(trainer, watch) | {"has_client": hasattr(trainer.vllm_generation, "vllm_client")}
-    except RuntimeError as error:
-        result = repr(error)
+    except RuntimeError:
+        result = traceback.format_exc()
     Path(f"result{rank}").write_bytes(pickle.dumps(result))
 
 
@@ -186,17 +201,23 @@ def on_two_ranks(refuses=False, **options):
 
 @full
 @pytest.mark.parametrize("weights", ["full", "lora"])
-@pytest.mark.parametrize("sharded", [False, True])
-def test_two_ranks(weights, sharded):
-    options = {"fsdp": True} if sharded else {}
-    (main, other), loads = processes.call(processes.NEURON, on_two_ranks, weights=weights, **options).value
+def test_two_ranks(weights):
+    (main, other), loads = processes.call(processes.NEURON, on_two_ranks, weights=weights).value
     assert isinstance(main, dict), main
     assert (main["has_client"], other["has_client"]) == (True, False)
     assert len(loads) == runs.STEPS + 1 and not any(other["folders"])
     for run in (main, other):
         assert_on_policy(run)
-        if not sharded:
-            assert_no_late_compile(run)
+        assert_no_late_compile(run)
+
+
+@full
+@pytest.mark.parametrize("weights", ["full", "lora"])
+def test_a_sharded_model(weights):
+    """In fp32, the check after each sync would refuse weights that were not gathered whole."""
+    ranks, loads = processes.call(processes.NEURON, on_two_ranks, kind="Distillation", weights=weights, fsdp=True).value
+    assert all(isinstance(run, dict) and min(run["norms"]) > 0 for run in ranks), ranks
+    assert len(set(loads)) == runs.STEPS
 
 
 @full
