@@ -8,8 +8,6 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from neuron_hf.backend.transfer import download
-
 Named = Iterable[tuple[str, torch.Tensor]]
 
 BYTES_A_WAIT = 2**30
@@ -19,24 +17,26 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 def to_host(tensors: Named, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
     """Matrices are narrowed to `dtype`. Vectors are small, and a server may keep some of them in fp32."""
     copies = {}
-    for group in _groups(tensors):
-        for name, copy in zip(group, download(list(group.values())), strict=True):
+    for group in _downloaded(tensors):
+        for name, copy in group.items():
             narrows = dtype and copy.ndim > 1 and copy.is_floating_point() and dtype.itemsize < copy.itemsize
             copies[name] = copy.to(dtype if narrows else copy.dtype, copy=True)  # and out of pinned memory
     return copies
 
 
-def _groups(tensors: Named) -> Iterator[dict[str, torch.Tensor]]:
-    """Merged or gathered weights take device memory until they are downloaded, so only some are held at a time."""
+def _downloaded(tensors: Named) -> Iterator[dict[str, torch.Tensor]]:
+    """Each copy is queued before the next tensor is asked for: TRL 1.14 merges in place, and undoes that at the end."""
     group, size = {}, 0
     for name, tensor in tensors:
-        group[name] = tensor.detach().contiguous()
+        group[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        group[name].copy_(tensor.detach().contiguous(), non_blocking=True)
         size += tensor.nbytes
         if size >= BYTES_A_WAIT:
+            torch.accelerator.current_stream().synchronize()
             yield group
             group, size = {}, 0
-    if group:
-        yield group
+    torch.accelerator.current_stream().synchronize()
+    yield group
 
 
 def persistent_buffers(model: nn.Module) -> Named:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from tests.support import processes, releases
 from tests.vllm import runs
@@ -164,21 +165,39 @@ def test_runs_that_share_a_chosen_folder_keep_apart():
     assert len(set(folders)) == 2 and all(folder.startswith("shared/") for folder in folders)
 
 
-def _rank(rank, port, url, options):
+def train_and_report(trainer):
+    trainer.add_callback(watch := runs.Watch())
+    trainer.train()
+    return runs.summary(trainer, watch) | {"has_client": hasattr(trainer.vllm_generation, "vllm_client")}
+
+
+def move_the_shards_and_sync(trainer):
+    class Sync(transformers.TrainerCallback):
+        @torch.no_grad()
+        def on_train_begin(self, *args, **kwargs):  # by now the model is sharded
+            for weight in trainer.model.parameters():
+                if weight.requires_grad:
+                    weight.to_local().add_(0.05 * (1 + trainer.args.process_index))
+            trainer.vllm_generation.sync_weights()
+            raise InterruptedError
+
+    trainer.add_callback(Sync())
+    with pytest.raises(InterruptedError):
+        trainer.train()
+
+
+def _rank(rank, port, url, job, options):
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR="127.0.0.1")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:
-        trainer = runs.make_trainer(url, folder=f"rank{rank}", disable_dropout=True, **options)
-        trainer.add_callback(watch := runs.Watch())
-        trainer.train()
-        result = runs.summary(trainer, watch) | {"has_client": hasattr(trainer.vllm_generation, "vllm_client")}
+        result = job(runs.make_trainer(url, folder=f"rank{rank}", disable_dropout=True, **options))
     except RuntimeError:
         result = traceback.format_exc()
     Path(f"result{rank}").write_bytes(pickle.dumps(result))
 
 
-def on_two_ranks(refuses=False, **options):
+def on_two_ranks(job=train_and_report, refuses=False, **options):
     def fault(route, body):
         if refuses and route == "/reset_prefix_cache":
             raise Refusal(403, "not today")
@@ -190,7 +209,7 @@ def on_two_ranks(refuses=False, **options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=_rank, args=(rank, port, server.url, options)) for rank in range(2)]
+    ranks = [context.Process(target=_rank, args=(rank, port, server.url, job, options)) for rank in range(2)]
     for process in ranks:
         process.start()
     with server:  # only now: a fork does not copy threads
@@ -215,9 +234,9 @@ def test_two_ranks(weights):
 @pytest.mark.parametrize("weights", ["full", "lora"])
 def test_a_sharded_model(weights):
     """In fp32, the check after each sync would refuse weights that were not gathered whole."""
-    ranks, loads = processes.call(processes.NEURON, on_two_ranks, kind="Distillation", weights=weights, fsdp=True).value
-    assert all(isinstance(run, dict) and min(run["norms"]) > 0 for run in ranks), ranks
-    assert len(set(loads)) == runs.STEPS
+    run = processes.call(processes.NEURON, on_two_ranks, move_the_shards_and_sync, weights=weights, fsdp=True)
+    errors, loads = run.value
+    assert errors == [None, None] and len(loads) == 1
 
 
 @full
