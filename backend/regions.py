@@ -1,6 +1,6 @@
 """A region is a function that the device runs as one static program for each shape of its arguments."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class Region:
         self._function = function
         self._name = name
         self._compiled: Callable[..., Any] | None = None
-        self._rejected: set[Hashable] = set()
+        self._rejected: set[tuple[Any, ...]] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._rejected and _signature(args, kwargs) in self._rejected:
@@ -59,6 +59,6 @@ def _is_rejection(error: RuntimeError) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException) or "NCC_" in str(error)
 
 
-def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     leaves = pytree.tree_leaves((args, kwargs))
     return torch.is_grad_enabled(), *((x.shape, x.dtype) if isinstance(x, torch.Tensor) else type(x) for x in leaves)

@@ -7,7 +7,7 @@ VARIABLES = {
     "NEURON_HF_EMULATE_MEMORY_GIB": "The memory of an emulated core, 24 by default. Fractions are allowed.",
     "NEURON_HF_VLLM_FOLDER": "Where weights go on their way to a vLLM server. By default, under `output_dir`.",
     "NEURON_HF_HEAD": "`torch`, the default, or `nki` for the NKI kernels of the LM head.",
-    "NEURON_HF_DISABLE": "`1` turns all adapters off and leaves the device; a comma-separated list turns off those named.",
+    "NEURON_HF_DISABLE": "`1` turns all adapters off and leaves the device; names, with commas, turn off those.",
 }
 
 _TRUE = ("1", "true", "yes", "on")

@@ -14,6 +14,11 @@ has_module() {
 }
 
 install_torch() {
+  # torchvision is for the vision-language tests. No build of it on PyPI fits the CPU build of torch 2.13.
+  if [ "$torch" != 2.13.0 ]; then
+    "$python" -m pip install --quiet "torch==$torch" torchvision
+    return
+  fi
   # The CPU build is a tenth of the size, and the emulator needs no more.
   "$python" -m pip install --quiet "torch==$torch+cpu" 2>/dev/null ||
     "$python" -m pip install --quiet --retries 0 --index-url https://download.pytorch.org/whl/cpu "torch==$torch" 2>/dev/null ||

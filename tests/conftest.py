@@ -10,6 +10,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 
+pytest_plugins = ["tests.matrix.table"]
+
 
 @pytest.fixture(autouse=True)
 def no_structured_traces(monkeypatch):

@@ -13,21 +13,25 @@ from typing import Any
 import torch
 
 from neuron_hf import log
+from neuron_hf.trainer_patches.fixed import roles
 from neuron_hf.trainer_patches.patching import mentions, wrap
 from neuron_hf.trainer_patches.run_device import cpu_requested, names_a_gpu, own_core
 
 _TRL = "trl.trainer.utils"
+_DISTILLATION = "trl.trainer.distillation_trainer"
 
 
 def needed(module: ModuleType) -> bool:
     if module.__name__ == _TRL:
         return mentions(module.create_model_from_path, "auto")
-    return not torch.cuda.is_available()
+    return module.__name__ == _DISTILLATION or not torch.cuda.is_available()
 
 
 def apply(module: ModuleType, undo: ExitStack) -> None:
     if module.__name__ == _TRL:
         wrap(module, "create_model_from_path", _create_model_from_path, undo)
+    elif module.__name__ == _DISTILLATION:
+        wrap(module.DistillationTrainer, "__init__", _place_teachers, undo)
     else:
         wrap(module, "check_and_set_device_map", _check_device_map, undo)
 
@@ -35,6 +39,14 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
 def _create_model_from_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # TRL's default is "auto". The trainer places the model anyway, and under FSDP it may fit a core only once sharded.
     return original(*args, **{"device_map": None} | kwargs)
+
+
+def _place_teachers(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Under FSDP nothing shards or places a teacher, which TRL expects "auto" to have done."""
+    original(trainer, *args, **kwargs)
+    if trainer.is_fsdp_enabled:
+        for teacher in roles.teachers(trainer):
+            teacher.to(trainer.args.device)
 
 
 def _check_device_map(original: Callable[..., Any], device_map: Any) -> Any:

@@ -36,7 +36,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "checkpoint_rng": ("transformers.trainer",),
     "portable_checkpoints": ("transformers.trainer",),
     "dataset_split": ("trl.scripts.utils",),
-    "device_map": ("transformers.modeling_utils", "trl.trainer.utils"),
+    "device_map": ("transformers.modeling_utils", "trl.trainer.utils", *_trl("trainer", "distillation")),
     "pipeline_device": ("transformers.pipelines.base",),
     "compiled_models": ("peft.mapping_func", "peft.peft_model", "transformers.trainer", *_trl("trainer", *_TRAINERS)),
     "gpu_arguments": ("transformers.training_args",),

@@ -64,11 +64,13 @@ def _run(name: str, *args: Any) -> Any:
 
     # Gloo's threads let go of their tensors at a time of their own, so they get copies and the core's account is exact.
     staged = pytree.tree_map_only(torch.Tensor, _stage, args)
+    if name in ("_allgather_base_", "_reduce_scatter_base_"):  # only Gloo minds how the elements are arranged
+        staged = pytree.tree_map_only(torch.Tensor, torch.flatten, staged)
     result = op(*staged)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     outputs = _tensors(args[0])
     for output, values in zip(outputs, _tensors(staged[0]), strict=True):
-        core.host_alias(output).copy_(values)
+        core.host_alias(output).copy_(values.view_as(output))
     if name == "barrier":
         core.wait("barrier")
 

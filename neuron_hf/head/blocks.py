@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import upload
 from neuron_hf.shapes.shape import round_up
 
-BLOCK_ELEMENTS = 2**24  # 64 MB for each fp32 temporary
+BLOCK_ELEMENTS = 2**25  # at most 128 MB for each fp32 temporary
 
 
 class Transform(NamedTuple):
@@ -111,23 +112,40 @@ class Blocks:
         Chunk by chunk, so that only one chunk of the weight's gradient is ever held in fp32.
         """
         weight, bias, _ = self.projection
-        of_weight = torch.empty_like(weight) if weight_trains else None
-        of_bias = torch.empty_like(bias) if bias is not None and bias_trains else None
+        largest = len(self.columns[0])
+        of_weight = _Gradient(weight, largest) if weight_trains else None
+        of_bias = _Gradient(bias, largest) if bias is not None and bias_trains else None
         of_tiles = [torch.zeros_like(tile, dtype=torch.float32) for tile in self.tiles]
         for chunk, columns in enumerate(self.columns):
-            parts = [None if whole is None else whole[columns.start : columns.stop] for whole in (of_weight, of_bias)]
-            sums = [None if part is None else _accumulator(part) for part in parts]
+            sums = [gradient.sum_for(columns) if gradient else None for gradient in (of_weight, of_bias)]
             for tile, of_tile in enumerate(of_tiles):
                 add_block(tile, chunk, Sums(of_tile, *sums))
-            for part, total in zip(parts, sums, strict=True):
-                if part is not None and total is not None and total is not part:
-                    part.copy_(total)
+            for gradient in filter(None, (of_weight, of_bias)):
+                gradient.finish(columns)
         shape, dtype = self._source
         of_hidden = of_tiles[0].new_zeros(shape)
         for slots, of_tile in zip(self._slots, of_tiles, strict=True):
             of_hidden.index_add_(0, slots, of_tile)
-        return of_hidden.to(dtype), of_weight, of_bias
+        return of_hidden.to(dtype), of_weight.whole if of_weight else None, of_bias.whole if of_bias else None
 
 
-def _accumulator(part: torch.Tensor) -> torch.Tensor:
-    return part.zero_() if part.dtype == torch.float32 else torch.zeros_like(part, dtype=torch.float32)
+class _Gradient:
+    """Of a weight or a bias. One that is narrower than fp32 is summed in a buffer that every chunk reuses."""
+
+    def __init__(self, parameter: torch.Tensor, largest_chunk: int) -> None:
+        wide = parameter.dtype == torch.float32
+        self.whole = torch.zeros_like(parameter) if wide else torch.empty_like(parameter)
+        self._buffer = None if wide else torch.zeros_like(self.whole[:largest_chunk], dtype=torch.float32)
+
+    def sum_for(self, columns: range) -> torch.Tensor:
+        return self.whole[columns.start : columns.stop] if self._buffer is None else self._buffer[: len(columns)]
+
+    def finish(self, columns: range) -> None:
+        if self._buffer is not None:
+            _move(self.sum_for(columns), self.whole[columns.start : columns.stop])
+
+
+@region("the rounding of the LM head's gradient")
+def _move(total: torch.Tensor, destination: torch.Tensor) -> None:
+    destination.copy_(total)
+    total.zero_()

@@ -33,7 +33,9 @@ def divergence(student: Side, teacher: Side, beta: float, tile: int) -> tuple[to
 class _Divergence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        student, teacher, beta, tile = arguments[3:]
+        student: Side = arguments[3]
+        teacher: Side = arguments[4]
+        beta, tile = arguments[5:]
         pair = Blocks(*student, tile), Blocks(*teacher, tile)
         # The first pass finds both normalisers, which the second needs in every block.
         no_targets = torch.full_like(student.slots, vocabulary.NO_TARGET)

@@ -36,7 +36,7 @@ class BackbonePass:
 
     def __init__(self, architecture: Architecture, placed: Placed, shape: Shape, padded_length: int) -> None:
         self._architecture = architecture
-        self._placed = Placed(*(upload(torch.from_numpy(values)) for values in placed))  # type: ignore[arg-type]
+        self._placed: Any = Placed._make(upload(torch.from_numpy(values)) for values in placed)  # now on the device
         self._shape = shape
         self._padded_length = padded_length
         self._router_logits: list[torch.Tensor] = []

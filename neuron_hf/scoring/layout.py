@@ -63,7 +63,8 @@ def pack(ids: np.ndarray, positions: np.ndarray | None, spans: list[Span], share
         return first, ids[span.row, span.start : span.stop].tobytes()
 
     slot_of = np.full(ids.shape, PADDING)
-    packed_ids, packed_positions, sequences = [np.zeros(0, int)], [np.zeros(0, int)], []
+    packed_ids, packed_positions = [np.zeros(0, int)], [np.zeros(0, int)]
+    sequences: list[np.ndarray] = []
     used, last_first, last_tokens = 0, None, ids[0, :0]
     # In sorted order, the longest prefix that a sequence shares with any earlier one is shared with the last.
     for span in sorted(spans, key=key) if share_prefixes else spans:

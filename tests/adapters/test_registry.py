@@ -113,7 +113,7 @@ def test_wrap_keeps_the_kind_of_method():
 
 def test_the_docs_list_each_adapter_and_each_explains_itself():
     documented = re.findall(r"^\| `(\w+)` \|", (processes.ROOT / "docs/adapters.md").read_text(), re.MULTILINE)
-    assert set(documented) - set(runs.PATH_NAMES) == set(registry.ADAPTERS) - set(runs.PATH_NAMES)
+    assert set(documented) == set(registry.ADAPTERS)
     for name in registry.ADAPTERS.keys() - runs.PATHS:
         text = importlib.import_module(f"neuron_hf.trainer_patches.{name}").__doc__
         assert "Why:" in text and "Remove when:" in text, name

@@ -28,6 +28,7 @@ class Cell:
     weights: str = "float32"
     customise: Callable[[dict], None] | None = None  # edits the trainer's keyword arguments; "cls" is its class
     build: Callable | None = None  # (cell) -> trainer, for a script that is not a TRL trainer on text
+    reply: Callable | None = None  # (rng, tokenizer, prompt ids) -> the ids of a completion; random by default
     predicts: bool = False
     path: str = "fixed"
     compiles_late: bool = False  # known to; any other cell must not

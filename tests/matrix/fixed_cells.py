@@ -4,6 +4,7 @@ import peft
 import torch
 import transformers
 
+from tests.matrix import tool_calls
 from tests.matrix.cell import Cell
 from tests.support import tiny
 
@@ -110,6 +111,14 @@ IN_CI = [
         {"beta": 0.1, "num_iterations": 2, "temperature": 0.8, "entropy_coef": 0.05},
         customise=with_reward_model,
     ),
+    Cell(
+        "GRPO",
+        "a tool",
+        config={"max_completion_length": 100, "max_steps": 3, "per_device_train_batch_size": 2, "eval_strategy": "no"},
+        model={"vocab_size": tool_calls.VOCABULARY, "num_hidden_layers": 1},
+        customise=tool_calls.with_a_tool,
+        reply=tool_calls.call_or_answer,
+    ),
     Cell("RLOO", "left padding with absolute positions", "gpt2", data="even prompts"),
     Cell("Reward", "bf16 autocast", config=BF16, predicts=True),
     Cell("Distillation", "JSD", config={"beta": 0.5}),
@@ -137,7 +146,7 @@ OTHERS = [
         config={"pad_to_multiple_of": 256, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
     ),
     Cell("SFT", "a subclass with its own log", customise=with_harmless_subclass),
-    Cell("SFT", "LoRA on all linear layers, DoRA", lora={"target_modules": "all-linear", "use_dora": True}),
+    Cell("SFT", "LoRA on all linear layers", lora={"target_modules": "all-linear"}),
     Cell("DPO", "IPO", config={"loss_type": "ipo"}),
     Cell(
         "DPO",

@@ -49,7 +49,7 @@ class Recorder(transformers.TrainerCallback):
             self.settled = counters()
 
 
-def give_completions(trainer):
+def give_completions(trainer, reply=None):
     """Both sides must train on the same completions. The device still generates its own, so that its compiles count."""
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
@@ -61,8 +61,9 @@ def give_completions(trainer):
             with torch.random.fork_rng(devices=[]):
                 real(input_ids=input_ids, **options)
         limit, rows = options["generation_config"].max_new_tokens, []
-        for _ in input_ids:
+        for prompt in input_ids.tolist():
             tokens = [rng.randrange(5, tiny.VOCABULARY) for _ in range(rng.randint(1, limit + 2))]
+            tokens = reply(rng, tokenizer, prompt) if reply else tokens
             rows.append([*tokens, end, *[tokenizer.pad_token_id] * limit][:limit])
         return torch.cat([input_ids.cpu(), torch.tensor(rows)], 1).to(input_ids.device)
 
@@ -72,7 +73,7 @@ def give_completions(trainer):
 def run(cell):
     trainer = build(cell)
     if cell.trainer in GENERATING and "generate" not in vars(trainer.model):
-        give_completions(trainer)
+        give_completions(trainer, cell.reply)
     recorder = Recorder()
     trainer.add_callback(recorder)
     trainer.remove_callback(transformers.PrinterCallback)

@@ -19,5 +19,7 @@ def test_cell_matches_stock(cell, record_property):
     if cell.path == "fixed":
         assert "the compiler rejected" not in verdict.output
         assert ours.fallbacks == 0
+    if cell.reply:
+        assert any(log.get("tools/call_frequency") for log in ours.logs)
     if not cell.compiles_late:
         assert ours.late_compiles == 0

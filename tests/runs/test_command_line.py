@@ -78,5 +78,22 @@ def test_sft_on_two_cores_matches_one_cpu_process_at_the_same_batch(tmp_path):
 def test_grpo_data_parallel(tmp_path, ranks):
     logs, output = train(tmp_path, "grpo", ranks, batch=2)
     assert_tuned(output)
-    assert all(log["grad_norm"] > 0 for log in logs)
+    assert any(log["grad_norm"] > 0 for log in logs)  # a group of equal rewards has no gradient
     assert len(list((tmp_path / "out" / "checkpoint-4").glob("rng_state_*.pth"))) == (ranks or 4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("trainer", ["GRPO", "Distillation"])
+def test_a_sharded_model_trains_on_the_bucketed_path(tmp_path, trainer):
+    script = (
+        "import os; from tests.matrix.cell import Cell, build; os.makedirs(os.environ['RANK']); "
+        "os.chdir(os.environ['RANK']); config = {'fsdp': True, 'max_steps': 2, 'save_strategy': 'no'}; "
+        f"print('loss', build(Cell('{trainer}', config=config)).train().training_loss)"
+    )
+    launcher = ["torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(free_port()), "--no-python"]
+    command = [sys.executable, "-m", *launcher, sys.executable, "-c", script]
+    environment = processes.environment(processes.NEURON)
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "takes the bucketed path" in done.stderr
+    assert "loss nan" not in done.stdout

@@ -16,6 +16,7 @@ from neuron_hf.shapes.planner import Examples
 from neuron_hf.trainer_patches.fixed import roles
 
 SAMPLE = 1024  # rows read from a stream, and prompts tokenized from a large dataset
+UNLIMITED = 2**31
 SPARE = 1.1  # on the longest prompt, when not all were tokenized
 COMPLETION_SHARES = (1.0, 0.5, 0.25)  # of the limit; how long completions will be is not known in advance
 
@@ -73,8 +74,8 @@ def _dpo(table: Table, batch_size: int, limit: int | None, shares: bool, args: A
     if not all(column in table for column in ("prompt_ids", "chosen_ids", "rejected_ids")):
         return []
     prompt = table.lengths("prompt_ids")
-    pair = [(prompt + table.lengths(column)).clip(max=limit) for column in ("chosen_ids", "rejected_ids")]
-    prompt = prompt.clip(max=limit)
+    pair = [(prompt + table.lengths(column)).clip(max=limit or UNLIMITED) for column in ("chosen_ids", "rejected_ids")]
+    prompt = prompt.clip(max=limit or UNLIMITED)
     shared = prompt if shares and args.truncation_mode == "keep_start" else 0
     return [Examples.of_columns(pair, pair[0] + pair[1] - 2 * prompt, batch_size, shared)]
 
@@ -84,7 +85,7 @@ def _kto(table: Table, batch_size: int, limit: int | None, shares: bool, args: A
         return []
     prompt = table.lengths("prompt_ids")
     columns = [column for column in ("completion_ids", "KL_completion_ids") if column in table]
-    totals = [(prompt + table.lengths(column)).clip(max=limit) for column in columns]
+    totals = [(prompt + table.lengths(column)).clip(max=limit or UNLIMITED) for column in columns]
     return [Examples.of_columns([total], (total - prompt).clip(min=0), batch_size) for total in totals]
 
 

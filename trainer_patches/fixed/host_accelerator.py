@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from neuron_hf.parallel import host_group
 
-_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 
 
 class HostAccelerator:

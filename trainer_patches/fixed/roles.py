@@ -15,7 +15,7 @@ def stock_class(trainer: Any) -> type | None:
 
 def kind_of(trainer: Any) -> str | None:
     cls = stock_class(trainer)
-    return cls and cls.__module__.rpartition(".")[2].removesuffix("_trainer")
+    return None if cls is None else cls.__module__.rpartition(".")[2].removesuffix("_trainer")
 
 
 def uncompiled(model: Any) -> Any:

@@ -1,0 +1,188 @@
+"""Training with neuron-hf beside stock TRL, both on the emulator, each run in a process of its own.
+
+python -m benchmarks.training                  # print every section
+python -m benchmarks.training --write head     # and put that one into docs/performance.md
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from benchmarks import head, pages
+from benchmarks.workload import LONG_RUN, TRAINERS, Figures, Workload, measure
+from neuron_hf.shapes import cost_model
+from neuron_hf.shapes.planner import Examples, Run, make_plan
+from tests.support import processes
+
+# Qwen3-0.6B with a seventh of the layers and an eighth of the heads and of the MLP, and a 56th of the vocabulary.
+# Every term of its FLOPs is then a 56th of the real one, and the planner treats it as the real one.
+QWEN3_SHARE = 56
+QWEN3 = {"hidden_size": 1024, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+QWEN3 |= {"intermediate_size": 384, "vocab_size": 2713}
+STOCK_SETTINGS = {"SFT": [{"torch_compile": True}, {"padding_free": True, "max_length": None}]}
+THREADS = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(os.cpu_count())}
+
+
+def call(stock: bool, function: Callable[..., Any], *args: Any) -> Any:
+    return processes.call((processes.STOCK_ON_NEURON if stock else processes.NEURON) | THREADS, function, *args).value
+
+
+def both(workload: Workload) -> tuple[Figures, Figures]:
+    return call(True, measure, workload), call(False, measure, workload)
+
+
+def span(seconds: cost_model.Range, unit: float = 1.0) -> str:
+    return " to ".join(f"{float(f'{value / unit:.2g}'):,g}" for value in seconds)
+
+
+def modelled_step(figures: Figures, chip: str, scale: int = 1) -> cost_model.Range:
+    work = {name: figures.a_step[name] * scale for name in ("bf16_flops", "fp32_flops", "moved_bytes")}
+    waits = {name: figures.a_step[name] for name in ("launches", "syncs")}
+    return cost_model.step_seconds(cost_model.CHIPS[chip], **work, **waits)
+
+
+def counts(write: bool) -> str:
+    rows, runs = [], {}
+    for trainer in TRAINERS:
+        workload = Workload(trainer)
+        stock, ours = runs[trainer] = both(workload)
+        rows.append(count_row(f"{trainer}, stock", stock))
+        for config in STOCK_SETTINGS.get(trainer, []):
+            name = f"{trainer}, stock, `{next(iter(config))}`"
+            rows.append(count_row(name, call(True, measure, replace(workload, config=config))))
+        rows.append(count_row(f"**{trainer}, neuron-hf**", ours))
+    if write:
+        plot(runs)
+    header = ["Run", "Programs", "Graphs", "Late", "Launches", "Syncs", "Fallbacks", "Flash share", "KB moved"]
+    header += ["CPU: s a step", "Model: ms a step, Trn2", "Model: ms a step, Trn3", "Model: minutes compiling"]
+    return pages.table(header, rows)
+
+
+def count_row(name: str, figures: Figures) -> list[object]:
+    total, step = figures.total, figures.a_step
+    flash = total.flash_attentions / max(1, total.flash_attentions + total.plain_attentions)
+    compiling = cost_model.compile_seconds(
+        op_programs=total.programs - total.graphs, graphs=total.graphs, graph_nodes=figures.graph_nodes
+    )
+    counted = [total.programs, total.graphs, figures.late_compiles, step["launches"], step["syncs"], step["fallbacks"]]
+    return [
+        name,
+        *(f"{value:,.0f}" for value in counted),
+        f"{flash:.2f}",
+        f"{step['transferred_bytes'] / 1024:,.0f}",
+        f"{step['seconds']:.2f}",
+        *(span(modelled_step(figures, chip), 1e-3) for chip in cost_model.CHIPS),
+        span(compiling, 60),
+    ]
+
+
+def plot(runs: dict[str, tuple[Figures, Figures]]) -> None:
+    from matplotlib.figure import Figure
+
+    measures: dict[str, Callable[[Figures], float]] = {
+        "Programs compiled in 20 steps": lambda figures: figures.total.programs,
+        "Launches a step": lambda figures: figures.a_step["launches"],
+        "Host syncs a step": lambda figures: figures.a_step["syncs"],
+    }
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    for axes, (title, value) in zip(figure.subplots(1, 3, sharey=True), measures.items(), strict=True):
+        for side, (label, colour) in enumerate([("stock TRL", "#9aa0a6"), ("neuron-hf", "#1a73e8")]):
+            values = [value(pair[side]) for pair in runs.values()]
+            bars = axes.barh(np.arange(len(runs)) + 0.4 * side - 0.2, values, 0.4, label=label, color=colour)
+            axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
+        axes.set(title=title, yticks=range(len(runs)), yticklabels=list(runs), xticks=[], xmargin=0.2)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle("Counted on the emulator, not on Trainium", fontsize=10)
+    figure.savefig(pages.DOCS / "counts.png", dpi=100)
+
+
+def slots(write: bool) -> str:
+    runs = both(Workload(steps=100, announced_steps=LONG_RUN, layers=1))
+    rows = [
+        [name, f"{run.a_step['tokens'] / run.a_step['slots']:.0%}", run.total.graphs, run.late_compiles]
+        for name, run in zip(("Stock", "neuron-hf"), runs, strict=True)
+    ]
+    return pages.table(["SFT, 100 steps of a long run, 1 layer", "Slots with a token", "Graphs", "Late"], rows)
+
+
+def flops(write: bool) -> str:
+    rows = []
+    for trainer in ("SFT", "DPO", "GRPO"):
+        runs = both(Workload(trainer, 12, LONG_RUN, sizes=QWEN3, given_completions=trainer == "GRPO"))
+        stock, ours = (run.a_step["flops"] * QWEN3_SHARE / 1e12 for run in runs)
+        rows.append([trainer.replace("GRPO", "GRPO's loss pass"), f"{stock:.1f}", f"{ours:.1f}", f"{ours / stock:.2f}"])
+    return pages.table(["Qwen3-0.6B, 10 steps of a long run", "Stock: TFLOP a step", "neuron-hf", "Ratio"], rows)
+
+
+def smollm2(write: bool) -> str:
+    workload = Workload(steps=5, announced_steps=LONG_RUN, pretrained="HuggingFaceTB/SmolLM2-135M-Instruct")
+    runs = both(workload)
+    rows = [
+        [
+            name,
+            f"{run.a_step['flops'] / 1e12:.2f}",
+            f"{run.a_step['seconds']:.1f}",
+            *(span(modelled_step(run, chip)) for chip in cost_model.CHIPS),
+        ]
+        for name, run in zip(("Stock", "neuron-hf"), runs, strict=True)
+    ]
+    header = ["SmolLM2-135M SFT, 3 steps of a long run", "TFLOP a step", "CPU: s a step"]
+    return pages.table([*header, "Model: s a step, Trn2", "Model: s a step, Trn3"], rows)
+
+
+def head_alone(write: bool) -> str:
+    rows = []
+    for name, stock in (("Stock", True), ("neuron-hf", False)):
+        result = call(stock, head.measure, stock)
+        rows.append([name, f"{result['seconds']:.1f}", f"{result['megabytes']:,.0f}", result["launches"]])
+    rows.append(["Three bare matmuls", f"{call(True, head.bare_matmul_seconds):.1f}", "", 3])
+    return pages.table(["2,048 x 1,024 x 151,936 in bf16", "CPU: s", "MB, with the gradient", "Launches"], rows)
+
+
+def memory(write: bool) -> str:
+    lengths, config = (1024, 2048, 4096, 8192), {"per_device_train_batch_size": 1, "max_length": None}
+    runs = [both(Workload(steps=3, layers=1, text_length=length // 2 - 1, config=config)) for length in lengths]
+    rows = [
+        [name, *(f"{pair[side].peak_bytes / 2**20:,.0f}" for pair in runs)]
+        for side, name in enumerate(("Stock", "neuron-hf"))
+    ]
+    return pages.table(["Peak MB, one padded row, 1 layer", *(f"{length:,} tokens" for length in lengths)], rows)
+
+
+def planning(write: bool) -> str:
+    lengths = np.random.default_rng(0).lognormal(6, 0.8, 1_000_000).clip(2, 8192).astype(int)
+    start = time.perf_counter()
+    make_plan([Examples.of_columns([lengths], lengths, 4)], Run(cost_model.QWEN3_0_6B, LONG_RUN, passes=4))
+    return f"Planning a million rows of up to 8,192 tokens takes {time.perf_counter() - start:.1f} s of CPU time."
+
+
+SECTIONS = {"counts": counts, "slots": slots, "flops": flops, "smollm2": smollm2, "head": head_alone}
+SECTIONS |= {"memory": memory, "planning": planning}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--write", action="store_true", help="put the results into docs/performance.md")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"no such section: {', '.join(sorted(unknown))}. Choose from {', '.join(SECTIONS)}.")
+    releases = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
+    origin = f"*Emulator on {pages.processor()}, threads: {THREADS['OMP_NUM_THREADS']}; {releases}.*"
+    for name in arguments.sections or SECTIONS:
+        text = f"{SECTIONS[name](arguments.write)}\n\n{origin}"
+        print(text, end="\n\n", flush=True)
+        if arguments.write:
+            pages.replace_section("performance.md", name, text)
+
+
+if __name__ == "__main__":
+    main()
