@@ -28,7 +28,11 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
 class _Meter(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.summary = Summary(_path(trainer))
+        self._path = _path(trainer)
+        self.summary = Summary(self._path)
+
+    def on_train_begin(self, *args: Any, **_: Any) -> None:
+        self.summary = Summary(self._path)  # `auto_find_batch_size` starts again
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.summary.end_step(state.num_input_tokens_seen or getattr(self._trainer, "_total_train_tokens", 0))

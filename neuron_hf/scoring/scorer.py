@@ -60,7 +60,8 @@ class Scorer:
         weights = 0.0
         for layer in self.architecture.layers:
             for weight in layer.parameters():
-                routed = weight.ndim == 3  # experts are stacked, and a token meets only a few
+                # Experts are stacked, and a token meets only a few.
+                routed = self.architecture.has_experts and weight.ndim == 3
                 weights += weight.numel() * (config.num_experts_per_tok / len(weight) if routed else 1)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return Work(weights, len(self.architecture.layers) * config.num_attention_heads * head_size)

@@ -13,9 +13,26 @@ GROWTH = 1.25  # room to spare in a shape added late, so that a slowly rising le
 
 @dataclass
 class Plan:
-    shapes: list[Shape] = field(default_factory=list)  # each holds all that the ones before it hold
+    shapes: list[Shape] = field(default_factory=list)  # smallest first
     tile: int = 512  # labelled positions that the head takes at a time
     multiple: int = MULTIPLE
+    likely: Shape | None = None  # holds every simulated batch, if not the worst possible one
+
+    def settle_for_likely(self) -> bool:
+        """For when the largest shape does not fit in memory. False if there is nothing to give up."""
+        if self.likely in (None, self.shapes[-1]):
+            return False
+        log.warn_once(
+            f"the largest batch that the data allows, {self.shapes[-1]}, does not fit in memory. It is rare, so the "
+            "run goes on and fails only if one comes. Lower the batch size or `max_length` to be safe"
+        )
+        assert self.likely is not None
+        self.shapes[:] = dict.fromkeys([*self.shapes[:-1], self.likely])
+        return True
+
+    def include(self, shape: Shape) -> None:
+        if not any(own.holds(shape.tokens, shape.row_lengths) for own in self.shapes):
+            self.shapes.append(shape)
 
     def choose(self, tokens: int, lengths: Sequence[int]) -> Shape:
         """The smallest shape that holds sequences of these lengths in `tokens` slots. The plan grows if none does."""

@@ -64,7 +64,9 @@ def make_plan(kinds: Sequence[Examples], run: Run, multiple: int = MULTIPLE) -> 
         batches.append(np.minimum(demands[drawn].sum(1), worst[-1]))
         labels.append(rng.choice(kind.labels, drawn.shape).sum(1))
     shapes = _cheapest_chain(np.concatenate(batches), np.max(worst, axis=0), ladder, multiple, run)
-    return Plan(shapes, cheapest_tile(np.concatenate(labels)), multiple)
+    tokens, *reaching = np.concatenate(batches).max(0).tolist()
+    likely = Shape.holding(tokens, reaching, ladder, multiple)
+    return Plan(shapes, cheapest_tile(np.concatenate(labels)), multiple, likely)
 
 
 def _demands(kind: Examples, ladder: Sequence[int]) -> np.ndarray:

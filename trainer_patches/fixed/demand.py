@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from neuron_hf import log
 from neuron_hf.scoring.scorer import IGNORED
 from neuron_hf.shapes.planner import Examples
 from neuron_hf.trainer_patches.fixed import roles
@@ -21,13 +22,27 @@ SPARE = 1.1  # on the longest prompt, when not all were tokenized
 COMPLETION_SHARES = (1.0, 0.5, 0.25)  # of the limit; how long completions will be is not known in advance
 
 
+def _is_stored(dataset: Any) -> bool:
+    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+
+
+def _first_rows(dataset: Any, count: int) -> list[Any]:
+    """TRL, too, peeks at a stream's first row. More is read only from one that starts again each time."""
+    if not hasattr(dataset, "__len__"):
+        peeked = [row for _ in range(2) for row in itertools.islice(dataset, 1)]
+        if len(peeked) < 2 or repr(peeked[0]) != repr(peeked[1]):
+            log.announce_once("this stream does not start again when read twice, so it is planned from two rows")
+            return peeked
+    return list(itertools.islice(dataset, count))
+
+
 class Table:
     """Lengths of list columns: of every row where Arrow has them, else of the first rows."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.is_whole = isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
-        self.sample = list(itertools.islice(dataset, SAMPLE // 4 if self.is_whole else SAMPLE))
+        self.is_whole = _is_stored(dataset)
+        self.sample = _first_rows(dataset, SAMPLE // 4 if self.is_whole else SAMPLE)
 
     def __contains__(self, column: str) -> bool:
         return bool(self.sample) and column in self.sample[0]
@@ -122,10 +137,13 @@ class Rollouts(NamedTuple):
 
 def prompt_lengths(trainer: Any, dataset: Any) -> np.ndarray:
     """In tokens. Of a large dataset: a sample, the longest texts, and some room above those."""
-    if not isinstance(dataset, datasets.Dataset):
-        prompts, complete = [row.get("prompt") for row in itertools.islice(dataset, SAMPLE)], False
+    if not _is_stored(dataset):
+        prompts, complete = [row.get("prompt") for row in _first_rows(dataset, SAMPLE)], False
     else:
-        prompts, complete = (list(dataset["prompt"]) if "prompt" in dataset[0] else []), len(dataset) <= 2 * SAMPLE
+        prompts, complete = (
+            (list(dataset["prompt"]) if "prompt" in dataset.column_names else []),
+            len(dataset) <= 2 * SAMPLE,
+        )
         if not complete:
             prompts = prompts[:: len(dataset) // SAMPLE] + heapq.nlargest(
                 SAMPLE // 16, prompts, key=lambda p: len(str(p))

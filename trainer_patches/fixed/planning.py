@@ -15,6 +15,7 @@ from neuron_hf.trainer_patches.fixed import demand, passes, roles
 
 BACKWARD_PASSES = 3  # a recomputed forward, and twice that for the gradients
 REWARD_TEXT_GROWTH = 1.5  # a reward model has its own tokenizer and chat template
+UNLIMITED_COMPLETION = 256  # with no limit set; the plan grows if they are longer
 STREAMED_EVALUATION_BATCHES = 100
 
 
@@ -58,6 +59,13 @@ def evaluation_rounds(trainer: Any) -> int:
     return math.ceil(trainer.state.num_train_epochs) if trainer.args.eval_strategy == "epoch" else 1
 
 
+def _longest_completion(trainer: Any) -> int:
+    """`generation_kwargs` can overrule `max_completion_length`, except as the limit on a whole dialogue with tools."""
+    own = getattr(getattr(trainer, "generation_config", None), "max_new_tokens", None)
+    limit = trainer.args.max_completion_length
+    return max(own or 0, (limit or 0) if own is None or getattr(trainer, "tools", None) else 0) or UNLIMITED_COMPLETION
+
+
 def _batches_in(trainer: Any, dataset: Any, size: int) -> int:
     if not hasattr(dataset, "__len__"):
         return STREAMED_EVALUATION_BATCHES
@@ -80,8 +88,7 @@ def _phase(trainer: Any, scorer: Scorer, datasets: list[Any], size: int, batches
     group = getattr(trainer, "num_generations" if training else "num_generations_eval", 1)
     # The rows of one round of generation are shuffled before they are dealt into batches.
     dealt = getattr(trainer.args, "steps_per_generation", trainer.args.gradient_accumulation_steps) if training else 1
-    room = scorer.architecture.config.max_position_embeddings
-    completion = trainer.args.max_completion_length or room
+    completion = _longest_completion(trainer)
     rollouts = demand.Rollouts(prompts, size, group, math.gcd(size, group) if dealt == 1 else 1, completion)
     rewards = []
     if roles.reward_models(trainer):

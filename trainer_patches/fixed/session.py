@@ -1,7 +1,7 @@
 """Puts a trainer on the fixed path for one call of `train`, `evaluate` or `predict`, and takes it off again."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from neuron_hf import log
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.transfer import download
 from neuron_hf.model.steering import overridden
-from neuron_hf.trainer_patches.fixed import eligibility, planning, roles
+from neuron_hf.trainer_patches.fixed import eligibility, planning, roles, routing
 from neuron_hf.trainer_patches.fixed.boundary import Boundary
 from neuron_hf.trainer_patches.fixed.warm_up import warm_up
 
@@ -52,7 +52,8 @@ def entered(trainer: Any) -> Iterator[None]:
     with (
         overridden(boundary, is_running=True),
         overridden(trainer, _prepare_input=lambda data: data, **methods),
-        overridden(handler, on_train_begin=partial(_on_train_begin, boundary, handler.on_train_begin)),
+        ExitStack() as until_end,
+        overridden(handler, on_train_begin=partial(_on_train_begin, boundary, until_end, handler.on_train_begin)),
     ):
         yield
 
@@ -67,16 +68,23 @@ def precomputing(trainer: Any, dataset: Any, batch_size: int) -> Iterator[None]:
         yield
 
 
-def _on_train_begin(boundary: Boundary, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _on_train_begin(
+    boundary: Boundary, until_end: ExitStack, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """Only now are the batch size, the run's length and the model's wrappers settled."""
     trainer = boundary.trainer
     scorer = boundary.scorer(trainer.model)
     boundary.training = planning.for_training(trainer, scorer)
-    if trainer.eval_dataset is not None:
+    if trainer.eval_dataset is not None and (trainer.args.eval_strategy != "no" or trainer.args.eval_on_start):
         rounds = planning.evaluation_rounds(trainer)
         boundary.evaluation = planning.for_evaluation(trainer, scorer, trainer.eval_dataset, rounds)
     log.announce("planned shapes: " + ("; ".join(map(str, boundary.training.batches.shapes)) or "from the first batch"))
     warm_up(boundary)
+    # Callbacks are handed our loaders, whose batches are on the host, so between steps the model takes those too.
+    until_end.close()
+    model = roles.core(trainer.model)
+    forward = routing.routed_forward(model, None, boundary.accelerator.autocast, planning.multiple_of(trainer))
+    until_end.enter_context(overridden(model, forward=forward))
     trainer._tr_loss = torch.zeros(())  # so the running loss, its NaN filter and its logging never wait
     return original(*args, **kwargs)
 
@@ -93,8 +101,13 @@ def _prediction_step(boundary: Boundary, original: Callable[..., Any], model: An
 
 def _evaluation_loop(boundary: Boundary, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
     trainer = boundary.trainer
-    if not boundary.evaluation.batches.shapes:
-        boundary.evaluation = planning.for_evaluation(trainer, boundary.scorer(trainer.model), loader.dataset)
+    planned = boundary.evaluation.batches
+    if not (planned.shapes and trainer.is_in_train):  # it may be data that no plan has seen
+        phase = planning.for_evaluation(trainer, boundary.scorer(trainer.model), loader.dataset)
+        if not planned.shapes:
+            boundary.evaluation = phase
+        elif phase.batches.shapes:
+            planned.include(phase.batches.shapes[-1])
     return original(loader, *args, **kwargs)
 
 

@@ -50,9 +50,9 @@ def _jobs(boundary: Boundary, phase: Phase, training: bool) -> Iterator[Job]:
     if roles.kind_of(trainer) == "distillation":
         each = each[:1]  # its teachers run with it
     # The largest first: if memory is short, that shows before the others have been compiled.
-    for shape in reversed(phase.batches.shapes):
+    for shape in phase.batches.shapes[::-1]:
         for one in each:
-            yield partial(_run_pass, boundary, phase, shape, one, training)
+            yield partial(_run_if_it_fits, boundary, phase, shape, one, training)
     for model in roles.reward_models(trainer):
         if scorer := boundary.reward_scorer(model):
             for shape in reversed(phase.rewards.shapes):
@@ -80,6 +80,19 @@ def _generation_jobs(boundary: Boundary) -> list[Job]:
 def _small_batch(scorer: Scorer) -> Batch:
     token = 1 if scorer.architecture.config.pad_token_id == 0 else 0
     return Batch(torch.full((1, 2), token), torch.ones(1, 2, dtype=torch.long))
+
+
+def _run_if_it_fits(boundary: Boundary, phase: Phase, shape: Shape, one: passes.Pass, training: bool) -> None:
+    """The worst batch that the data allows may be far beyond any that will come, and must not stop the run."""
+    plan = phase.batches
+    while True:
+        shape = shape if shape in plan.shapes else plan.shapes[-1]
+        try:
+            return _run_pass(boundary, phase, shape, one, training)
+        except torch.OutOfMemoryError:
+            if shape != plan.shapes[-1] or not plan.settle_for_likely():
+                raise
+        boundary.trainer.model.zero_grad()
 
 
 def _run_pass(boundary: Boundary, phase: Phase, shape: Shape, one: passes.Pass, training: bool) -> None:
