@@ -1,7 +1,7 @@
 """Generation on the engine beside stock `generate`, on the emulator, or on Trainium with NEURON_HF_EMULATE=0.
 
-    python benchmarks/generation.py            # print the results
-    python benchmarks/generation.py --write    # and put them in docs/generation.md
+    python -m benchmarks.generation            # print the results
+    python -m benchmarks.generation --write    # and put them in docs/generation.md
 
 Each variant runs in its own process. A first round pays for all compiles; the fastest of the next rounds is reported.
 """
@@ -9,13 +9,11 @@ Each variant runs in its own process. A first round pays for all compiles; the f
 import argparse
 import multiprocessing
 import os
-import platform
-import re
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "generation.md"
+from benchmarks.pages import processor, replace_section
+
 QUESTIONS = [
     "A train leaves at 9:40 and arrives at 13:05, with two stops of 12 minutes each. How long is it moving?",
     "Explain to a ten-year-old why the sky is blue by day and red at sunset, in three short paragraphs.",
@@ -139,12 +137,6 @@ def report(results, arguments):
     return "\n\n".join([origin, "\n".join(lines), " ".join(notes)])
 
 
-def processor():
-    described = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", described.read_text()) if described.exists() else None
-    return found[1] if found else platform.machine()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -153,7 +145,7 @@ def main():
     )
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--write", action="store_true", help=f"replace the results in {PAGE.name}")
+    parser.add_argument("--write", action="store_true", help="replace the results in docs/generation.md")
     arguments = parser.parse_args()
     if arguments.tokens < 2 or arguments.rounds < 1:
         parser.error("--tokens must be at least 2, and --rounds at least 1")
@@ -167,9 +159,7 @@ def main():
     text = report(results, arguments)
     print(text)
     if arguments.write:
-        start, end = "<!-- results -->", "<!-- /results -->"
-        before, rest = PAGE.read_text().split(start)
-        PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")
+        replace_section("generation.md", "results", text)
 
 
 if __name__ == "__main__":

@@ -38,11 +38,11 @@ def measure(stock: bool) -> dict[str, float]:
             hidden.detach().requires_grad_(), weight.detach()[:chunk].requires_grad_(), targets % chunk
         ).sum().backward()
     torch.neuron.reset_peak_memory_stats()
-    held, launches, start = torch.neuron.memory_allocated(), backend.counters().launches, time.perf_counter()
+    held, launches, start = torch.neuron.memory_allocated(), backend.counters().launches, time.process_time()
     (_stock if stock else _ours)(hidden, weight, targets).sum().backward()
     torch.neuron.synchronize()
     return {
-        "seconds": time.perf_counter() - start,
+        "seconds": time.process_time() - start,
         "megabytes": (torch.neuron.max_memory_allocated() - held) / 2**20,
         "launches": backend.counters().launches - launches,
     }
@@ -52,7 +52,7 @@ def bare_matmul_seconds() -> float:
     """The least that any head must do: the logits, and one product for each gradient."""
     hidden = torch.ones(POSITIONS, WIDTH, dtype=torch.bfloat16, device="neuron")
     weight = torch.ones(VOCABULARY, WIDTH, dtype=torch.bfloat16, device="neuron")
-    start = time.perf_counter()
+    start = time.process_time()
     logits = hidden @ weight.T
     logits @ weight, logits.T @ hidden
-    return time.perf_counter() - start
+    return time.process_time() - start

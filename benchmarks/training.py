@@ -5,7 +5,6 @@ python -m benchmarks.training --write head     # and put that one into docs/perf
 """
 
 import argparse
-import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +25,7 @@ QWEN3_SHARE = 56
 QWEN3 = {"hidden_size": 1024, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 QWEN3 |= {"intermediate_size": 384, "vocab_size": 2713}
 STOCK_SETTINGS = {"SFT": [{"torch_compile": True}, {"padding_free": True, "max_length": None}]}
-THREADS = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(os.cpu_count())}
+THREADS = {"OMP_NUM_THREADS": "1"}  # so that a process's CPU time is its work, and not threads that spin
 
 
 def call(stock: bool, function: Callable[..., Any], *args: Any) -> Any:
@@ -159,9 +158,9 @@ def memory(write: bool) -> str:
 
 def planning(write: bool) -> str:
     lengths = np.random.default_rng(0).lognormal(6, 0.8, 1_000_000).clip(2, 8192).astype(int)
-    start = time.perf_counter()
+    start = time.process_time()
     make_plan([Examples.of_columns([lengths], lengths, 4)], Run(cost_model.QWEN3_0_6B, LONG_RUN, passes=4))
-    return f"Planning a million rows of up to 8,192 tokens takes {time.perf_counter() - start:.1f} s of CPU time."
+    return f"Planning a million rows of up to 8,192 tokens takes {time.process_time() - start:.1f} s of CPU time."
 
 
 SECTIONS = {"counts": counts, "slots": slots, "flops": flops, "smollm2": smollm2, "head": head_alone}
@@ -176,7 +175,7 @@ def main() -> None:
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(sorted(unknown))}. Choose from {', '.join(SECTIONS)}.")
     releases = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
-    origin = f"*Emulator on {pages.processor()}, threads: {THREADS['OMP_NUM_THREADS']}; {releases}.*"
+    origin = f"*Emulator, one thread, {pages.processor()}; {releases}.*"
     for name in arguments.sections or SECTIONS:
         text = f"{SECTIONS[name](arguments.write)}\n\n{origin}"
         print(text, end="\n\n", flush=True)

@@ -108,7 +108,7 @@ class Meter(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         tokens = state.num_input_tokens_seen or self.trainer._total_train_tokens
-        own = {"seconds": time.perf_counter(), "tokens": tokens, "slots": self.slots}
+        own = {"seconds": time.process_time(), "tokens": tokens, "slots": self.slots}
         self.marks.append(backend.counters()._asdict() | own | _flops_by_dtype(backend.programs()))
         control.should_training_stop |= state.global_step >= self.steps
 

@@ -113,7 +113,9 @@ def build(cell):
         "model": model,
         "train_dataset": make_rows(cell, 14, seed=0),
         "eval_dataset": make_rows(cell, 6, seed=1),
-        "processing_class": transformers.AutoTokenizer.from_pretrained(model),
+        "processing_class": transformers.AutoTokenizer.from_pretrained(model)
+        if cell.family in PRETRAINED
+        else tiny.make_tokenizer(),
     }
     if cell.trainer in GENERATING:
         config["max_completion_length"] = 10

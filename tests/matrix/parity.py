@@ -79,5 +79,6 @@ def judge(cell):
     in_fp32 = {"config": cell.config | {"bf16": False}, "weights": "float32"}
     exact = processes.call(oracle, record.run_named, cell.name, **in_fp32).value
     mine, theirs = (errors_against(run, exact) | {"metrics": loss_error(run, exact)} for run in (ours, stock))
-    ratios = {name: mine[name] / theirs[name] for name in mine}
+    # An on-policy RL loss has no error at all in bf16, so fp32's own rounding is the floor.
+    ratios = {name: mine[name] / max(theirs[name], 1e-6) for name in mine}
     return Verdict(path, ratios, dict.fromkeys(ratios, BF16_LIMIT), ours, output, worst)

@@ -1,11 +1,11 @@
-"""`pytest --write-matrix` puts the verdicts of a run of the whole matrix into the docs."""
+"""`pytest --write-matrix` puts the verdicts of the matrix's cells into the docs."""
 
 import platform
 from importlib.metadata import version
 
 import pytest
 
-from benchmarks.pages import replace_section
+from benchmarks.pages import DOCS, replace_section
 
 HEADER = "| Trainer, model, options | Path | Matches | Metrics | Gradients | Weights | Programs | Late |"
 
@@ -31,15 +31,14 @@ class Table:
     def pytest_terminal_summary(self, terminalreporter):
         from tests.matrix.cells import CELLS
 
-        missing = CELLS.keys() - self.verdicts.keys()
-        rows = [
-            row(self.verdicts[name], CELLS[name]) if name not in missing else f"| {name} | not run |"
-            for name in sorted(CELLS)
-        ]
+        lines = (DOCS / "support.md").read_text().splitlines()
+        known = {line.split(" | ")[0].removeprefix("| "): line for line in lines}  # cells not run now keep their rows
+        known |= {name: row(verdict, CELLS[name]) for name, verdict in self.verdicts.items()}
+        rows = [known.get(name, f"| {name} | not run |") for name in sorted(CELLS)]
         releases = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "peft"))
         origin = f"On the emulator, with Python {platform.python_version()}, {releases}."
         replace_section("support.md", "matrix", "\n".join([origin, "", HEADER, "|---" * 8 + "|", *rows]))
-        terminalreporter.write_line(f"wrote {len(self.verdicts)} cells to docs/support.md; {len(missing)} did not run")
+        terminalreporter.write_line(f"wrote {len(self.verdicts)} cells to docs/support.md, of {len(CELLS)}")
 
 
 def row(verdict, cell):

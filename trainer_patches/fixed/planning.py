@@ -98,5 +98,5 @@ def _phase(trainer: Any, scorer: Scorer, datasets: list[Any], size: int, batches
         _plan(trainer, rollouts.examples(shares), run),
         _plan(trainer, rewards, Run(scorer.work, batches // dealt, passes=1)),
         size * dealt,
-        int(prompts.max()) + (completion if getattr(trainer, "tools", None) else 0),
+        int(prompts.max(initial=1)) + (completion if getattr(trainer, "tools", None) else 0),
     )
