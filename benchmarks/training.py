@@ -122,7 +122,7 @@ def flops(write: bool) -> str:
 
 
 def smollm2(write: bool) -> str:
-    workload = Workload(steps=5, announced_steps=LONG_RUN, pretrained="HuggingFaceTB/SmolLM2-135M-Instruct")
+    workload = Workload(steps=4, announced_steps=LONG_RUN, pretrained="HuggingFaceTB/SmolLM2-135M-Instruct")
     runs = both(workload)
     rows = [
         [
@@ -133,7 +133,7 @@ def smollm2(write: bool) -> str:
         ]
         for name, run in zip(("Stock", "neuron-hf"), runs, strict=True)
     ]
-    header = ["SmolLM2-135M SFT, 3 steps of a long run", "TFLOP a step", "CPU: s a step"]
+    header = ["SmolLM2-135M SFT, 2 steps of a long run", "TFLOP a step", "CPU: s a step"]
     return pages.table([*header, "Model: s a step, Trn2", "Model: s a step, Trn3"], rows)
 
 

@@ -110,7 +110,7 @@ def rule(qualified: str) -> tuple[list[int], bool, bool, str]:
     name, falls_back = base_name(qualified), always_falls_back(qualified)
     roles = [int(_role(name, argument)) for argument in schema(qualified).arguments]
     narrows = not (falls_back or name in FULL_WIDTH or name in FALLBACKS_FOR_INT64)
-    return roles, narrows, falls_back, f"neuron_emulator::{name}" if substitutes.covers(qualified) else ""
+    return roles, narrows, falls_back, substitutes.of(qualified)
 
 
 def _role(name: str, argument: torch.Argument) -> Role:

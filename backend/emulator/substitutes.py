@@ -8,10 +8,13 @@ from neuron_hf.backend.emulator.native import core, untraced
 _library = torch.library.Library("neuron_emulator", "DEF")
 
 
-def covers(qualified: str) -> bool:
-    if qualified.removeprefix("aten::") in widening.OPS:
-        return widening.is_needed()
-    return qualified in ("aten::native_dropout", "aten::histc")
+def of(qualified: str) -> str:
+    """The op that runs in place of this one, or nothing."""
+    name = qualified.removeprefix("aten::")
+    widened = name in widening.OPS or (name.endswith(".out") and name.removesuffix(".out") in widening.OUT_VARIANTS)
+    if name in ("native_dropout", "histc") or (widened and widening.is_needed()):
+        return f"neuron_emulator::{name.replace('.', '_')}"
+    return ""
 
 
 @untraced

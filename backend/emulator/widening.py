@@ -16,6 +16,7 @@ _PANEL_ELEMENTS = 2**18  # a panel of widened weights that stays in the CPU's ca
 _FEW_ROWS = 64
 
 OPS = ("mm", "addmm", "bmm", "baddbmm", _ATTENTION, f"{_ATTENTION}_backward")
+OUT_VARIANTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 def is_needed() -> bool:
@@ -26,7 +27,21 @@ def install(library: torch.library.Library) -> None:
     for name in OPS:
         op = getattr(torch.ops.aten, name).default
         library.define(str(op._schema).removeprefix("aten::"))
-        library.impl(name, _widened(op, name), "CPU")
+        library.impl(name, kernel := _widened(op, name), "CPU")
+        if name in OUT_VARIANTS:
+            library.define(str(getattr(torch.ops.aten, name).out._schema).removeprefix("aten::").replace(".", "_", 1))
+            library.impl(f"{name}_out", _writing_out(kernel), "CPU")
+
+
+def _writing_out(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @untraced
+    def writing(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        result = kernel(*args, **kwargs)
+        if result.dtype != out.dtype:
+            raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
+        return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+    return writing
 
 
 def _widened(op: Any, name: str) -> Callable[..., Any]:
