@@ -24,7 +24,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "padding": _trl("config", *_TRAINERS),
     "vision_padding": _trl("trainer", "sft", "dpo", "kto"),
     "prompt_padding": _trl("trainer", *_GENERATING),
-    "static_compile": ("accelerate.utils.dataclasses", "transformers.modeling_utils"),
+    "static_compile": ("accelerate.utils.dataclasses", "transformers.modeling_utils", *_trl("trainer", "sft")),
     "checkpoint_outside_graph": ("transformers.modeling_layers",),
     "static_cache": ("transformers.cache_utils",),
     "generation": ("transformers.generation.utils",),  # inside the next, to see the autocast that it opens

@@ -50,8 +50,10 @@ def test_dynamo_stays_out_of_the_hooks():
 
 def mixed_gradients():
     """Compiled regions on the device, then a loss on the host, through views of every kind."""
+    from accelerate import PartialState
     from trl.models import get_act_offloading_ctx_manager
 
+    PartialState()  # TRL's offloader logs through it when the machine's memory is more than 60% full
     torch.manual_seed(0)
     layer = torch.nn.Linear(32, 32).to("neuron")
     region = torch.compile(lambda x: layer(x).tanh().transpose(0, 1), backend="neuron", dynamic=False)
