@@ -35,6 +35,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "peft_loading": ("peft.utils.save_and_load",),
     "checkpoint_rng": ("transformers.trainer",),
     "portable_checkpoints": ("transformers.trainer",),
+    "durable_checkpoints": ("transformers.trainer",),
     "dataset_split": ("trl.scripts.utils",),
     "device_map": ("transformers.modeling_utils", "trl.trainer.utils", *_trl("trainer", "distillation")),
     "pipeline_device": ("transformers.pipelines.base",),

@@ -7,16 +7,15 @@ import hashlib
 import os
 import sys
 import threading
-from pathlib import Path
 from types import FrameType
 
 import torch
 
 from neuron_hf.backend import Counters, Program, Source
+from neuron_hf.backend.emulator import disk_cache
 from neuron_hf.backend.emulator.native import core
 
 FALLBACK = "fallback: "  # starts the reason of a sync that is one
-DISK_FORMAT = "emulated-v1"  # a folder of its own, so that a real cache is never mixed with these empty files
 _COMPILER_SETTINGS = ("NEURON_CC_FLAGS", "NEURON_COMPILER_OPT_LEVEL", "NEURON_LOGICAL_NC_CONFIG")
 _NOT_THE_CAUSE = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -57,7 +56,9 @@ def program(kind: str, name: str, signature: str) -> Entry:
     digest = hashlib.sha256(repr((name, signature, settings)).encode()).hexdigest()[:32]
     with _lock:
         if digest not in entries:
-            entry = entries[digest] = Entry(kind, name, signature, digest, _on_disk(digest), _note("compile", name))
+            entry = entries[digest] = Entry(
+                kind, name, signature, digest, disk_cache.holds(digest), _note("compile", name)
+            )
             core.add("programs", 1)
             core.add("graphs", int(kind == "graph"))
             core.add("disk_hits", int(entry.from_disk))
@@ -117,19 +118,6 @@ def _public(entry: Entry) -> Program:
     return Program(
         entry.kind, entry.name, entry.signature, launches, flops, moved, entry.from_disk, entry.source, entry.nodes
     )
-
-
-def _on_disk(digest: str) -> bool:
-    """Whether an earlier process compiled this. Later ones will find that this one did."""
-    if os.environ.get("TORCH_NEURONX_NEFF_DISABLE_CACHE", "0") not in ("", "0"):
-        return False
-    folder = Path(os.environ.get("TORCH_NEURONX_NEFF_CACHE_DIR") or "/tmp/neff_cache", DISK_FORMAT, digest[:2])
-    with contextlib.suppress(OSError):  # a cache that cannot be written only means more compiles
-        if (folder / digest).exists():
-            return True
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / digest).touch()
-    return False
 
 
 def _note(event: str, what: str) -> str | None:

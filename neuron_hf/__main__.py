@@ -1,0 +1,5 @@
+import sys
+
+from neuron_hf.commands import main
+
+sys.exit(main())

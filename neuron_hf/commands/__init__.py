@@ -1,0 +1,38 @@
+"""The `neuron-hf` command. Each subcommand is a module here with `add_arguments(parser)` and `run(arguments) -> int`.
+
+Only the one that is called gets imported, so help and the launcher never wait for torch.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from neuron_hf.errors import UsageError
+
+COMMANDS = {
+    "recipes": "List the recipes, or print one resolved",
+    "rehearse": "Try a job on the emulator: its compiles, syncs and memory",
+    "use": "Remember a cluster",
+    "run": "Start a recipe or script, here or on the cluster",
+    "precompile": "Compile a job's programs without training",
+    "cache": "List, prune, push and pull the compile cache",
+    "doctor": "Check this machine's set-up",
+    "verify": "Test what neuron-hf assumes of the device",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="neuron-hf", description="Hugging Face training on AWS Trainium.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=purpose, description=f"{purpose}.", allow_abbrev=False)
+        if words[:1] == [name]:
+            importlib.import_module(f"{__name__}.{name}").add_arguments(subparser)
+    arguments = parser.parse_args(words)
+    try:
+        return importlib.import_module(f"{__name__}.{words[0]}").run(arguments)
+    except UsageError as error:
+        print(f"neuron-hf {words[0]}: {error}", file=sys.stderr)
+        return 2
