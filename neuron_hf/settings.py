@@ -6,7 +6,11 @@ VARIABLES = {
     "NEURON_HF_EMULATE": "`1` provides the `neuron` device by emulation.",
     "NEURON_HF_EMULATE_MEMORY_GIB": "The memory of an emulated core, 24 by default. Fractions are allowed.",
     "NEURON_HF_VLLM_FOLDER": "Where weights go on their way to a vLLM server. By default, under `output_dir`.",
-    "NEURON_HF_HEAD": "`torch`, the default, or `nki` for the NKI kernels of the LM head.",
+    "NEURON_HF_HEAD": "`torch`, or `nki` for the NKI kernels of the LM head. By default, what `verify` recorded.",
+    "NEURON_HF_CACHE_DIR": "The folder of the compile cache. By default, `~/.cache/neuron-hf/compiled`.",
+    "NEURON_HF_STRICT": "`1` ends a run at a late compile, which otherwise warns.",
+    "NEURON_HF_PROFILE_STEPS": "A step, or a range such as `10-12`, to profile into a trace.",
+    "NEURON_HF_PROFILE_FOLDER": "Where traces go. By default, `profile` under `output_dir`.",
     "NEURON_HF_DISABLE": "`1` turns all adapters off and leaves the device; names, with commas, turn off those.",
 }
 
