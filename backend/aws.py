@@ -1,6 +1,5 @@
 """AWS's torch-neuronx behind the interface of `backend`. Its statistics are in beta, so any of them may be missing."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -28,7 +27,10 @@ def installed() -> bool:
 def start() -> bool:
     if not installed():
         return False
+    from neuron_hf.backend import cache
+
     os.environ.setdefault(_METRICS_SWITCH, "1")
+    os.environ.update(cache.variables())  # torch-neuronx reads them when the device is first used
     return True
 
 
@@ -45,8 +47,22 @@ def describe() -> Description:
     cores = sum(len(chip.get("neuroncore_ids", ())) for chip in chips)
     if not cores and available():
         cores = getattr(torch, DEVICE).device_count()
-    gib = round(chips[0].get("memory_size", 0) / 2**30) if chips else 0
-    return Description(False, _CHIP_BY_GIB.get(gib, "unknown"), cores, _versions())
+    versions = {name: found for name in DISTRIBUTIONS if (found := version(name))}
+    return Description(False, _name_of(chips), cores, versions)
+
+
+def chip() -> str:
+    """As `describe` gives it, without importing torch."""
+    return _name_of(_list_chips())
+
+
+def version(distribution: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def counters() -> Counters:
@@ -113,11 +129,6 @@ def _list_chips() -> list[dict[str, Any]]:
     return [chip for chip in chips if isinstance(chip, dict)] if isinstance(chips, list) else []
 
 
-def _versions() -> dict[str, str]:
-    from importlib import metadata
-
-    versions = {}
-    for name in DISTRIBUTIONS:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+def _name_of(chips: list[dict[str, Any]]) -> str:
+    gib = round(chips[0].get("memory_size", 0) / 2**30) if chips else 0
+    return _CHIP_BY_GIB.get(gib, "unknown")

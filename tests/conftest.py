@@ -1,14 +1,21 @@
 """The test process itself has the emulated device. `tests.support.processes` runs code in any other setting."""
 
+import atexit
 import logging
 import os
+import shutil
+import tempfile
+
+import pytest
 
 os.environ.setdefault("NEURON_HF_EMULATE", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-
-import pytest
+for _name in ("TORCH_NEURONX_NEFF_CACHE_DIR", "NEURON_HF_STRICT", "NEURON_HF_PROFILE_STEPS"):
+    os.environ.pop(_name, None)
+os.environ["NEURON_HF_CACHE_DIR"] = tempfile.mkdtemp(prefix="neuron-hf-tests-")  # never the user's own cache
+atexit.register(shutil.rmtree, os.environ["NEURON_HF_CACHE_DIR"], ignore_errors=True)
 
 pytest_plugins = ["tests.matrix.table"]
 

@@ -1,20 +1,63 @@
-"""The emulated compile cache on disk."""
+"""The emulated compile cache on disk. Its folders have names of their own, so it never mixes with a real one."""
 
 import contextlib
+import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
-DISK_FORMAT = "emulated-v1"  # a folder of its own, so that a real cache is never mixed with these empty files
+from neuron_hf import log
+from neuron_hf.backend import cache
+
+DISK_FORMAT = "emulated-v2"
+FIRST_FORMAT = "emulated-v1"  # empty files, which are still read
 
 
 def holds(digest: str) -> bool:
-    """Whether an earlier process compiled this. Later ones will find that this one did."""
-    if os.environ.get("TORCH_NEURONX_NEFF_DISABLE_CACHE", "0") not in ("", "0"):
+    """Whether another process has compiled this. If none has, later ones will find that this one did."""
+    if not cache.is_on():
         return False
-    folder = Path(os.environ.get("TORCH_NEURONX_NEFF_CACHE_DIR") or "/tmp/neff_cache", DISK_FORMAT, digest[:2])
-    with contextlib.suppress(OSError):  # a cache that cannot be written only means more compiles
-        if (folder / digest).exists():
-            return True
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / digest).touch()
+    folder = cache.folders()["neff"]
+    path = folder / DISK_FORMAT / digest[:2] / digest
+    content = f"No program: neuron-hf's emulator counted one, with the key {digest}.\n".encode()
+    if _read(path) == content or _read(folder / FIRST_FORMAT / digest[:2] / digest) == b"":
+        return True
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path.parent):
+            if (found := _read(path)) == content:
+                return True
+            if found is not None:
+                log.warn_once(f"the compile cache {folder} has a damaged entry, which is compiled again")
+            _write(path, content)
+    except OSError as error:
+        log.warn_once(f"programs cannot be stored in {folder} ({error.strerror}), so the next run compiles them again")
     return False
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
+def _write(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".tmp.{os.urandom(6).hex()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Of the processes that miss together, one compiles and the others wait for it, as with torch-neuronx."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # NFS locks no folder
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)

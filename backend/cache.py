@@ -1,0 +1,205 @@
+"""Where compiled programs are kept between runs. It is imported inside `import torch`, and claims no core."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from neuron_hf import backend, settings
+from neuron_hf.backend import aws
+from neuron_hf.errors import UsageError
+
+SETTING = "NEURON_HF_CACHE_DIR"
+EMULATOR = "emulator"
+UNKNOWN = "unknown"
+LOW_BYTES = 2**30
+_VARIABLES = {"neff": "TORCH_NEURONX_NEFF_CACHE_DIR", "hlo": "TORCH_NEURONX_HLO_CACHE_DIR"}
+_SWITCH = "TORCH_NEURONX_NEFF_DISABLE_CACHE"
+# Only files with these names are ever listed, copied or removed, so a folder may hold other things too.
+_NAMES = {
+    "neff": re.compile(r"\w\w/\w\w/[\w-]{1,200}\.neff", re.ASCII),
+    "hlo": re.compile(r"\w\w/\w\w/[\w-]{1,200}\.bin", re.ASCII),
+    "emulated": re.compile(r"emulated-v[12]/[0-9a-f]{2}/[0-9a-f]{32}"),
+}
+
+
+class Key(NamedTuple):
+    """What a program was compiled by and for. Each part is a plain folder name."""
+
+    compiler: str
+    target: str
+
+
+class Entry(NamedTuple):
+    name: str  # its path inside the folder
+    path: Path
+    size: int
+    used: float  # when it was last read or written, as far as the file system records that
+    written_ns: int
+
+
+class Shelf(NamedTuple):
+    """The entries of one kind in one folder."""
+
+    folder: Path
+    kind: str  # "neff" for programs, "hlo" for lowered ops, "emulated" for the emulator's records
+
+    def accepts(self, name: str) -> bool:
+        return _NAMES[self.kind].fullmatch(name) is not None
+
+    def entries(self) -> Iterator[Entry]:
+        for path in _below(self.folder, depth=3):
+            if self.accepts(name := path.relative_to(self.folder).as_posix()) and (entry := self.entry(name)):
+                yield entry
+
+    def entry(self, name: str) -> Entry | None:
+        try:
+            status = (path := self.folder / name).lstat()
+        except OSError:
+            return None
+        used = max(status.st_atime, status.st_mtime)
+        return Entry(name, path, status.st_size, used, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+class Problem(NamedTuple):
+    what: str
+    fix: str
+
+
+def home() -> Path:
+    """The folder of all that neuron-hf keeps for this user."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base if os.path.isabs(base) else f"/var/tmp/cache-{os.getuid()}", "neuron-hf")
+
+
+def root() -> Path:
+    chosen = settings.text(SETTING)
+    if "://" in chosen:
+        raise UsageError(f"{SETTING} must be a folder, not a URL. Copy from a URL with `neuron-hf cache pull`.")
+    return Path(os.path.abspath(os.path.expanduser(chosen))) if chosen else home() / "compiled"
+
+
+def is_on() -> bool:
+    return os.environ.get(_SWITCH, "0") in ("", "0")
+
+
+def compiler() -> str:
+    return EMULATOR if _emulated() else f"neuronx-cc-{_version('neuronx-cc')}"
+
+
+def key() -> Key:
+    target = "trn2" if _emulated() else os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or aws.chip()
+    return Key(compiler(), _plain(target))
+
+
+def variables() -> dict[str, str]:
+    """Values for those of AWS's variables that the user has not set. A folder that is of no use keeps AWS's default."""
+    if _emulated():
+        return {}  # the emulator asks for `folders` itself
+    return {
+        _VARIABLES[kind]: str(folder)
+        for kind, folder in _defaults().items()
+        if not os.environ.get(_VARIABLES[kind]) and (_writable(folder) or (kind == "neff" and os.path.isdir(folder)))
+    }
+
+
+def folders() -> dict[str, Path]:
+    """The folders in force."""
+    ours = variables()
+    return {
+        kind: Path(
+            os.environ.get(_VARIABLES[kind])
+            or (default if _emulated() else ours.get(_VARIABLES[kind], f"/tmp/{kind}_cache"))
+        )
+        for kind, default in _defaults().items()
+    }
+
+
+def shelf() -> Shelf:
+    """The programs that a run here would look for."""
+    return Shelf(folders()["neff"], "emulated" if _emulated() else "neff")
+
+
+def entries() -> Iterator[Entry]:
+    return shelf().entries()
+
+
+def shelves() -> list[Shelf]:
+    """Those in force, and those of other compilers under the root."""
+    found = [shelf(), *(Shelf(folder, kind) for kind, folder in folders().items() if kind == "hlo")]
+    for folder in sorted(_below(root(), depth=2)):
+        kind = folder.name.partition("-")[0]
+        if folder.parent.name == EMULATOR and kind == "neff":
+            found.append(Shelf(folder, "emulated"))
+        elif folder.parent.name.startswith("neuronx-cc-") and kind in _VARIABLES:
+            found.append(Shelf(folder, kind))
+    return list(dict.fromkeys(found))
+
+
+def write_problems() -> list[Problem]:
+    """Why new programs may not be kept."""
+    variable = _VARIABLES["neff"]
+    folder = Path(os.environ.get(variable) or _defaults()["neff"])
+    setting = SETTING if folder == _defaults()["neff"] else variable
+    if not is_on():
+        return []
+    if not _writable(folder):
+        return [Problem(f"the compile cache {folder} cannot be written", f"Set {setting} to a writable folder.")]
+    with contextlib.suppress(OSError):
+        if (free := shutil.disk_usage(_nearest(folder)).free) < LOW_BYTES:
+            what = f"the disk of the compile cache {folder} has only {free // 2**20} MiB free"
+            return [Problem(what, f"Run `neuron-hf cache prune --older-than 30`, or set {setting} to another disk.")]
+    return []
+
+
+def problems() -> list[Problem]:
+    if not is_on():
+        return [Problem("the compile cache is turned off, so every run compiles", f"Unset {_SWITCH}.")]
+    found, folder = write_problems(), folders()["neff"]
+    if any(folder.is_relative_to(fleeting) for fleeting in ("/tmp", "/dev/shm")):
+        fix = f"Set {SETTING} to a lasting folder, and leave {_VARIABLES['neff']} unset."
+        found.append(Problem(f"the compile cache {folder} is wiped at a reboot", fix))
+    return found
+
+
+def _emulated() -> bool:
+    return backend._emulator is not None or settings.flag("NEURON_HF_EMULATE")
+
+
+def _defaults() -> dict[str, Path]:
+    folder = root() / compiler()
+    if _emulated():
+        return {"neff": folder / "neff"}
+    # It is torch-neuronx that lowers an op, so a new release must not meet the lowerings of the last.
+    return {"neff": folder / "neff", "hlo": folder / f"hlo-{_version('torch-neuronx')}"}
+
+
+def _version(distribution: str) -> str:
+    return _plain(aws.version(distribution) or UNKNOWN)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w.+-]|^\.", "_", text)
+
+
+def _nearest(folder: Path) -> Path:
+    return next((path for path in (folder, *folder.parents) if os.path.lexists(path)), folder)
+
+
+def _writable(folder: Path) -> bool:
+    nearest = _nearest(folder)
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def _below(folder: Path, depth: int) -> list[Path]:
+    """What is exactly so deep. No link is followed, and what cannot be read is left out."""
+    try:
+        with os.scandir(folder) as listing:
+            children = [Path(child.path) for child in listing if not child.is_symlink()]
+    except OSError:
+        return []
+    return children if depth == 1 else [path for child in children for path in _below(child, depth - 1)]

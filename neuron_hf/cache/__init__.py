@@ -1,0 +1,1 @@
+"""Compile once: look after the compile cache, share it, and fill it ahead of a run."""
