@@ -1,0 +1,1 @@
+"""Training runs as YAML in TRL's argument names. `catalog` resolves them, and `python -m` on this package runs one."""

@@ -1,0 +1,4 @@
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_NEURON
+num_machines: 1
+num_processes: 64
