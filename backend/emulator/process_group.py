@@ -1,8 +1,11 @@
 """The `neuron` process group. Gloo carries the data, and the device's rules stand in front of each collective."""
 
+import contextvars
 import functools
 import os
+import traceback
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +13,7 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from neuron_hf.backend import DEVICE
-from neuron_hf.backend.emulator import ledger, runtime
+from neuron_hf.backend.emulator import ledger, runtime, topology
 from neuron_hf.backend.emulator.calls import operand_of
 from neuron_hf.backend.emulator.native import core, untraced
 
@@ -21,6 +24,10 @@ _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 _OTHERS = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_", "barrier")
 _NO_PART_OF_A_PROGRAM = ("async_op", "timeout", "tag", "device_ids", "root_rank", "root_tensor")
 _SCATTERED_REDUCTIONS = ("SUM", "AVG", "MIN", "MAX", "PREMUL_SUM")
+_SCATTERING_METHODS = ("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced")
+
+_premultiplier: contextvars.ContextVar[Any] = contextvars.ContextVar("premultiplier", default=None)
+_posted: dict[tuple[str, int, str], Any] = {}  # the latest transfer, by group, peer and direction
 
 
 def register() -> None:
@@ -30,14 +37,19 @@ def register() -> None:
 
 def _create(options: Any, _: object) -> Any:
     is_default_group = not options.global_ranks_in_group
+    ranks = list(options.global_ranks_in_group or range(options.group_size))
+    rank = ranks[options.group_rank]
     if is_default_group or runtime.own_core is None:
-        rank = options.group_rank if is_default_group else dist.get_rank()
         world_size = options.group_size if is_default_group else dist.get_world_size()
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
         runtime.become_rank(int(os.environ.get("LOCAL_RANK", rank % local_ranks)), local_ranks)
         _intercept_collectives()
+    topology.meet(options.store, rank, ranks)
     # It is registered for the device alone, so PyTorch finds no backend for a CPU tensor.
-    return dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size, options.timeout)
+    gloo = dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size, options.timeout)
+    if is_default_group:  # the real one starts with a barrier; other groups connect at their first collective
+        topology.connect(ranks)
+    return gloo
 
 
 @functools.cache  # which also keeps the registrations alive
@@ -47,7 +59,26 @@ def _intercept_collectives() -> torch.library.Library:
         warnings.simplefilter("ignore")  # about replacing PyTorch's kernels
         for name in (*_ALL_GATHERS, *_REDUCE_SCATTERS, *_ALL_TO_ALLS, *_POINT_TO_POINT, *_OTHERS):
             library.impl(name, functools.partial(_run, name), "PrivateUse1")
+    for method in _SCATTERING_METHODS:
+        setattr(dist.ProcessGroup, method, _noting_premultiplier(getattr(dist.ProcessGroup, method)))
+    dist.ProcessGroupGloo.supports_splitting = False  # type: ignore  # torch asks only the accelerator's backend
     return library
+
+
+def _noting_premultiplier(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Gloo has no PREMUL_SUM, and its factor cannot be read once the call has entered the dispatcher."""
+
+    def method(group: Any, output: Any, values: Any, *rest: Any, **named: Any) -> Any:
+        reduction: Any = getattr(rest[0], "reduceOp", None) if rest else None
+        if reduction is None or reduction != dist.ReduceOp.PREMUL_SUM or _tensors(output)[0].is_cpu:
+            return original(group, output, values, *rest, **named)
+        token = _premultiplier.set(reduction.factor)
+        try:
+            return original(group, output, values, dist.ReduceScatterOptions())
+        finally:
+            _premultiplier.reset(token)
+
+    return method
 
 
 @untraced
@@ -60,12 +91,19 @@ def _run(name: str, *args: Any) -> Any:
     _bill(name, given, group)
 
     if name in _POINT_TO_POINT:  # waiting here would hang two ranks that both send first
-        return op(*pytree.tree_map_only(torch.Tensor, core.host_alias, args))
+        peer = given["dst" if name == "send" else "src"]
+        _check_crossing(_posted.get((group.group_name, peer, "recv_" if name == "send" else "send")))
+        work = op(*pytree.tree_map_only(torch.Tensor, core.host_alias, args))
+        _posted[group.group_name, peer, name] = dist.Work.unbox(work)
+        return work
 
     # Gloo's threads let go of their tensors at a time of their own, so they get copies and the core's account is exact.
     staged = pytree.tree_map_only(torch.Tensor, _stage, args)
     if name in ("_allgather_base_", "_reduce_scatter_base_"):  # only Gloo minds how the elements are arranged
         staged = pytree.tree_map_only(torch.Tensor, torch.flatten, staged)
+    if (factor := _premultiplier.get()) is not None:
+        for values in _tensors(staged[1]):
+            values.mul_(_stage(factor) if isinstance(factor, torch.Tensor) and not factor.is_cpu else factor)
     result = op(*staged)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     outputs = _tensors(args[0])
@@ -73,6 +111,8 @@ def _run(name: str, *args: Any) -> Any:
         core.host_alias(output).copy_(values.view_as(output))
     if name == "barrier":
         core.wait("barrier")
+    elif any(output.dtype == torch.int64 for output in outputs) and not core.nest_graph(0):
+        core.wait("int64 collective")  # its payload is converted on the host
 
     done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     done.set_result(outputs)
@@ -96,18 +136,28 @@ def _check(name: str, given: dict[str, Any], group: dist.ProcessGroup) -> None:
     tensors, size = _tensors(list(given.values())), group.size()
     if any(tensor.device.type != DEVICE for tensor in tensors):
         raise RuntimeError("The neuron process group takes device tensors only. Use a Gloo group for CPU tensors.")
+    if name not in _POINT_TO_POINT:
+        topology.connect(dist.get_process_group_ranks(group))
     if name == "barrier" and size != dist.get_world_size():
         raise RuntimeError("On neuron, barrier needs a group of all ranks. Use a Gloo group for a part of them.")
     if name in _ALL_GATHERS and not all(tensor.numel() for tensor in tensors):
         raise RuntimeError("On neuron, all_gather does not take empty tensors.")
     if name in _REDUCE_SCATTERS and _reduction(given["reduce_op"]) not in _SCATTERED_REDUCTIONS:
         raise RuntimeError(f"On neuron, reduce_scatter takes one of {', '.join(_SCATTERED_REDUCTIONS)}.")
+    if name == "allreduce_coalesced_" and len(tensors) > 1 and _reduction(given["reduce_op"]) == "MAX":
+        raise RuntimeError("On neuron, a coalesced all_reduce with MAX fails. Reduce each tensor by itself.")
     if name == "recv_any_source_":
         raise RuntimeError("On neuron, recv needs a named source.")
     if name in _POINT_TO_POINT and not all(tensor.is_contiguous() for tensor in tensors):
         raise RuntimeError("On neuron, send and recv take contiguous tensors only.")
     if name in _ALL_TO_ALLS:
         _check_all_to_all(given, group)
+
+
+def _check_crossing(opposite: Any) -> None:
+    pending = opposite is not None and not opposite.is_completed()
+    if pending and all(frame.f_code.co_name != "batch_isend_irecv" for frame, _ in traceback.walk_stack(None)):
+        raise RuntimeError("On neuron, an isend and an irecv that are posted to one peer hang. Use batch_isend_irecv.")
 
 
 def _check_all_to_all(given: dict[str, Any], group: dist.ProcessGroup) -> None:
@@ -133,7 +183,7 @@ def _bill(name: str, given: dict[str, Any], group: dist.ProcessGroup) -> None:
     shown = pytree.tree_map_only(torch.Tensor, operand_of, shown)
     shown["process_group"] = dist.get_process_group_ranks(group)
     if "reduce_op" in shown:
-        shown["reduce_op"] = _reduction(shown["reduce_op"])
+        shown["reduce_op"] = _reduction(shown["reduce_op"]) if _premultiplier.get() is None else "PREMUL_SUM"
     signature = ", ".join(f"{key}={value}" for key, value in shown.items())
     entry = ledger.program("collective", f"c10d::{name}", f"({signature})")
     entry.work = {"moved_bytes": moved}
