@@ -3,12 +3,16 @@
 Importing this module loads neither torch nor the device. `regions` and `transfer` hold the tensor-level calls.
 """
 
+import os
+import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
 from neuron_hf import settings
 
 DEVICE = "neuron"
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 _emulator: ModuleType | None = None
 
@@ -47,13 +51,18 @@ class Program(NamedTuple):
     from_disk: bool
     source: str | None  # "file:line", if sources were being recorded
     nodes: int = 0  # the ops of a graph
+    traced: str = ""  # the function that a graph came from, with its tensors
+    caller: str | None = None  # as in `Source`
+    own_line: str | None = None
 
 
 class Source(NamedTuple):
-    event: str  # "compile", "sync" or "fallback"
+    event: str  # "compile", "sync", "fallback", or "attention" once for each shape that gets no flash kernel
     what: str
-    line: str
+    line: str  # the innermost that is not torch's, Python's or neuron-hf's
     times: int
+    caller: str | None = None  # if `line` is a library's: the user's callback or override that led there
+    own_line: str | None = None  # if neuron-hf made the call on behalf of `line`: where
 
 
 def start() -> bool:
@@ -62,16 +71,43 @@ def start() -> bool:
     from neuron_hf.backend import aws
 
     if _emulator is None and settings.flag("NEURON_HF_EMULATE"):
-        if aws.installed():
+        if aws.installed() and (os.environ.get(_AUTOLOAD) != "0" or aws.PACKAGE in sys.modules):
             raise RuntimeError(
                 "NEURON_HF_EMULATE=1, but AWS's torch-neuronx is installed, and PyTorch has room for one `neuron` "
-                "device. Unset NEURON_HF_EMULATE, or emulate in an environment without torch-neuronx."
+                "device. Unset NEURON_HF_EMULATE, or emulate in an environment without torch-neuronx. "
+                "`neuron-hf rehearse` works beside it."
             )
         from neuron_hf.backend.emulator import provider
 
         provider.install()
         _emulator = provider
     return _emulator is not None or aws.start()
+
+
+def emulation_variables(core_gib: float) -> dict[str, str | None]:
+    """The environment of a child that emulates cores of this size on any machine. None means unset.
+
+    Where AWS's package is installed, it stops PyTorch from loading any device, so the child must call `import_torch`.
+    """
+    from neuron_hf.backend import aws
+
+    return {
+        "NEURON_HF_EMULATE": "1",
+        "NEURON_HF_EMULATE_MEMORY_GIB": str(core_gib),
+        "TORCH_NEURONX_NEFF_DISABLE_CACHE": "1",
+        "NEURON_RT_VISIBLE_CORES": None,
+        "NEURON_RT_NUM_CORES": None,
+    } | ({_AUTOLOAD: "0"} if aws.installed() else {})
+
+
+def import_torch() -> None:
+    """With the emulator, if it was asked for, even where `emulation_variables` has turned autoloading off."""
+    import torch  # noqa: F401
+
+    if _emulator is None and os.environ.get(_AUTOLOAD) == "0" and settings.flag("NEURON_HF_EMULATE"):
+        from neuron_hf import activation
+
+        activation.autoload()
 
 
 def available() -> bool:
@@ -102,6 +138,23 @@ def record_sources(enabled: bool = True) -> None:
 def sources() -> list[Source]:
     """What was noted, the most frequent first."""
     return _provider().sources()
+
+
+def watch_memory(watcher: Callable[[], None] | None) -> None:
+    """Have the emulator call `watcher` at each graph, collective and sync. Hardware never does."""
+    if _emulator is not None:
+        from neuron_hf.backend.emulator import memory
+
+        memory.watch(watcher)
+
+
+def memory_lap() -> tuple[int, int]:
+    """On the emulator: the bytes in use on this core, and their peak since the last call."""
+    if _emulator is None:
+        return 0, 0
+    from neuron_hf.backend.emulator import memory
+
+    return memory.lap()
 
 
 def _provider() -> ModuleType:

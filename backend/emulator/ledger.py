@@ -1,28 +1,18 @@
 """The record of what the device was asked to do: programs, syncs, fallbacks, and the source line behind each."""
 
 import collections
-import contextlib
 import dataclasses
 import hashlib
 import os
-import sys
 import threading
-from types import FrameType
-
-import torch
 
 from neuron_hf.backend import Counters, Program, Source
-from neuron_hf.backend.emulator import disk_cache
+from neuron_hf.backend.emulator import disk_cache, memory, origins
 from neuron_hf.backend.emulator.native import core
+from neuron_hf.backend.emulator.origins import Origin
 
 FALLBACK = "fallback: "  # starts the reason of a sync that is one
 _COMPILER_SETTINGS = ("NEURON_CC_FLAGS", "NEURON_COMPILER_OPT_LEVEL", "NEURON_LOGICAL_NC_CONFIG")
-_NOT_THE_CAUSE = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(__file__) + os.sep,
-    "<frozen",
-    "<eval_with_key",
-)
 
 
 @dataclasses.dataclass
@@ -32,7 +22,8 @@ class Entry:
     signature: str
     digest: str
     from_disk: bool
-    source: str | None
+    origin: Origin | None
+    traced: str
     work: dict[str, int] = dataclasses.field(default_factory=dict)  # of one launch
     nodes: int = 0
 
@@ -45,7 +36,7 @@ entries: dict[str, Entry] = {}
 op_names: set[str] = set()
 fallback_names: set[str] = set()
 _flop_counters: set[str] = set()
-_sources: collections.Counter[tuple[str, str, str]] = collections.Counter()
+_sources: collections.Counter[tuple[str, str, Origin]] = collections.Counter()
 _lock = threading.RLock()
 _recording = False
 
@@ -56,9 +47,8 @@ def program(kind: str, name: str, signature: str) -> Entry:
     digest = hashlib.sha256(repr((name, signature, settings)).encode()).hexdigest()[:32]
     with _lock:
         if digest not in entries:
-            entry = entries[digest] = Entry(
-                kind, name, signature, digest, disk_cache.holds(digest), _note("compile", name)
-            )
+            origin, traced = note("compile", name), origins.of_this_graph() if kind == "graph" else ""
+            entry = entries[digest] = Entry(kind, name, signature, digest, disk_cache.holds(digest), origin, traced)
             core.add("programs", 1)
             core.add("graphs", int(kind == "graph"))
             core.add("disk_hits", int(entry.from_disk))
@@ -68,6 +58,7 @@ def program(kind: str, name: str, signature: str) -> Entry:
 def launch(entry: Entry) -> None:
     core.add("launches", 1)
     core.add(entry.counter, 1)
+    memory.tell_watcher()
 
 
 def executed(op: str) -> str:
@@ -87,10 +78,11 @@ def work_so_far() -> dict[str, int]:
 
 def on_sync(reason: str) -> None:
     core.add("syncs", 1)
-    _note("sync", reason)
+    note("sync", reason)
+    memory.tell_watcher()
     if reason.startswith(FALLBACK):
         fallback_names.add(op := reason.removeprefix(FALLBACK))
-        _note("fallback", op)
+        note("fallback", op)
 
 
 def counters() -> Counters:
@@ -109,31 +101,24 @@ def record_sources(enabled: bool) -> None:
 
 def sources() -> list[Source]:
     with _lock:
-        return [Source(*key, times) for key, times in _sources.most_common()]
+        return [
+            Source(event, what, origin.line, times, origin.caller, origin.own_line)
+            for (event, what, origin), times in _sources.most_common()
+        ]
 
 
 def _public(entry: Entry) -> Program:
     flops = {name.removeprefix("flops/"): n for name, n in entry.work.items() if name.startswith("flops/") and n}
     launches, moved = core.read(entry.counter), entry.work.get("moved_bytes", 0)
-    return Program(
-        entry.kind, entry.name, entry.signature, launches, flops, moved, entry.from_disk, entry.source, entry.nodes
-    )
+    line, caller, own_line = entry.origin or (None, None, None)
+    counted = launches, flops, moved, entry.from_disk
+    return Program(entry.kind, entry.name, entry.signature, *counted, line, entry.nodes, entry.traced, caller, own_line)
 
 
-def _note(event: str, what: str) -> str | None:
+def note(event: str, what: str) -> Origin | None:
     if not _recording:
         return None
-    # Autograd's own thread has no caller in Python, so its ops go to the line that the main thread waits at.
-    line = _cause(sys._getframe()) or _cause(sys._current_frames().get(threading.main_thread().ident or 0)) or "unknown"
+    origin = origins.of_this_call()
     with _lock:
-        _sources[event, what, line] += 1
-    return line
-
-
-def _cause(frame: FrameType | None) -> str | None:
-    while frame is not None:
-        path = frame.f_code.co_filename
-        if not path.startswith(_NOT_THE_CAUSE) and path != contextlib.__file__:
-            return f"{path}:{frame.f_lineno}"
-        frame = frame.f_back
-    return None
+        _sources[event, what, origin] += 1
+    return origin

@@ -1,11 +1,36 @@
 """Memory statistics, as `torch.neuron.memory` offers them. There are no pools, so reserved equals allocated."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from neuron_hf.backend.emulator.device import Spec, index_of
 from neuron_hf.backend.emulator.native import core
+
+_watcher: Callable[[], None] | None = None
+_lapped_peak = 0  # of the current core, from before `lap` last reset the allocator's
+
+
+def watch(watcher: Callable[[], None] | None) -> None:
+    global _watcher
+    _watcher = watcher
+
+
+def tell_watcher() -> None:
+    if _watcher is not None:
+        _watcher()
+
+
+def lap() -> tuple[int, int]:
+    """The bytes in use, and their peak since the last lap. `max_memory_allocated` goes on as if there were no laps."""
+    global _lapped_peak
+    if not core.started():
+        return 0, 0
+    totals = memory_stats_as_nested_dict()["allocated_bytes"]["all"]
+    _lapped_peak = max(_lapped_peak, totals["peak"])
+    torch.accelerator.reset_peak_memory_stats(index_of(None))
+    return totals["current"], totals["peak"]
 
 
 def memory_stats(device: Spec = None) -> dict[str, int]:
@@ -25,7 +50,7 @@ def memory_allocated(device: Spec = None) -> int:
 
 
 def max_memory_allocated(device: Spec = None) -> int:
-    return _allocated(device, "peak")
+    return max(_allocated(device, "peak"), _lapped_peak)
 
 
 memory_reserved = memory_allocated
@@ -38,6 +63,8 @@ def memory_summary(device: Spec = None, abbreviated: bool = False) -> str:
 
 
 def reset_peak_memory_stats(device: Spec = None) -> None:
+    global _lapped_peak
+    _lapped_peak = 0
     torch.accelerator.reset_peak_memory_stats(index_of(device))
 
 

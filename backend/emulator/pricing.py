@@ -51,7 +51,23 @@ def _work(call: Call) -> dict[str, int]:
         work[ledger.flops_counter(dtype_name(arithmetic[0]))] = work["flops"] = arithmetic[1]
     if kind := costs.attention_kind(call):
         work[kind] = 1
+        if kind == "plain_attentions":
+            ledger.note("attention", _why_not_flash(call))
     return work
+
+
+def _why_not_flash(call: Call) -> str:
+    given = call.arguments
+    if "query" not in given:
+        return "dropout, or operands that SDPA cannot fuse"
+    length, keys = given["query"].shape[2], given["key"].shape[2]
+    if given["attn_mask"] is not None:
+        return "a mask"
+    if length % 128:
+        return "a length that is not a multiple of 128"
+    if call.name == costs.ATTENTION_BACKWARD and keys not in (128, 256) and keys % 512:
+        return "a length in the backward pass that is not 128, 256 or a multiple of 512"
+    return "a dtype, head size, head count or setting that the kernel does not take"
 
 
 def _launch(call: Call, work: dict[str, int]) -> dict[str, int]:
