@@ -1,0 +1,37 @@
+"""The launcher's two files, the cluster and the job: JSON with a version, written whole or not at all."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from neuron_hf.errors import UsageError
+
+VERSION = 1
+
+
+def dumps(fields: dict[str, Any]) -> str:
+    return json.dumps({"version": VERSION, **fields}, indent=2) + "\n"
+
+
+def write(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose a folder that you can write to.") from None
+
+
+def read(path: Path, fix: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())  # from bytes, it takes a BOM and UTF-16 too
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. {fix}") from None
+    version = fields.pop("version", None) if isinstance(fields, dict) else None
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path} has no version number. {fix}")
+    if version > VERSION:
+        raise UsageError(f"{path} has version {version}, and this neuron-hf reads up to {VERSION}. Upgrade neuron-hf.")
+    return fields
