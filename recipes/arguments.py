@@ -29,6 +29,8 @@ TRAINERS = {
 }
 _WORDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "None": "null"}
 _WORDS |= {"list": "a list", "dict": "a mapping"}
+# Declared as text for the sake of argparse, and read as a flag too.
+_ALSO_FLAGS = ("resume_from_checkpoint", "fsdp", "scale_rewards")
 _NO_FIT = object()
 
 
@@ -51,6 +53,7 @@ def _fields(place: str) -> dict[str, str]:
 
 def convert(entry: Entry, annotation: str) -> Any:
     kinds = re.split(r" \| (?![^\[]*\])", annotation.replace("Literal[False]", "bool"))
+    kinds += ["bool"] * (entry.key in _ALSO_FLAGS)
     if entry.key.endswith("_strategy") and isinstance(entry.value, Plain) and entry.value == "false":
         return "no"  # what a YAML 1.1 tool makes of `no`
     # Text comes last, so that `128` is a number wherever it may be one.

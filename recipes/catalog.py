@@ -1,5 +1,6 @@
 """Find a recipe and resolve it: its model, task and hardware files, then its own keys, then `key=value`."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -125,8 +126,8 @@ class _Files:
                 words = arguments.convert(entry, "list[str]")
                 paths = [_locate(word, PARTS[entry.key], folder, entry.key, entry.where) for word in words]
                 parts.append(entry._replace(value=paths))
-            elif entry.key == "dataset_name" and chain and entry.value and os.path.exists(f"{folder}/{entry.value}"):
-                rest.append(entry._replace(value=os.path.abspath(f"{folder}/{entry.value}")))
+            elif entry.key == "dataset_name":
+                rest.append(entry._replace(value=_find_data(entry.value, folder if chain else None)))
             else:
                 rest.append(entry)
         return base + parts + rest
@@ -138,6 +139,16 @@ class _Files:
                 if entry.key in PARTS:
                     raise UsageError(f"{entry.where}: only a recipe may name a {entry.key} file; use `extends`")
                 yield entry
+
+
+def _find_data(name: Any, beside: Path | None) -> Any:
+    """Data beside the file that names it comes first, and bundled data after the working folder's."""
+    if not isinstance(name, str) or name in safe_yaml.NULLS:
+        return name
+    if beside and (os.path.exists(beside / name) or glob.glob(name, root_dir=beside, recursive=True)):
+        return os.path.abspath(beside / name)
+    bundled = os.path.dirname(name) == "data" and os.path.isdir(ROOT / name) and not os.path.exists(name)
+    return str(ROOT / name) if bundled else name
 
 
 def _without_parts(entries: list[Entry]) -> list[Entry]:
@@ -198,8 +209,6 @@ def _merge(entries: list[Entry], trainer: str) -> dict[str, Any]:
             for dependent in DEPENDENTS.get(key, []):
                 values.pop(dependent, None)
         values[key] = value
-    if str(values.get("resume_from_checkpoint")).lower() in ("true", "false"):  # Trainer's flag, declared as a path
-        values["resume_from_checkpoint"] = values["resume_from_checkpoint"].lower() == "true" or None
     return values
 
 
