@@ -47,6 +47,8 @@ def _load(original: Callable[..., None], trainer: Any, checkpoint: str | None) -
             device.set_rng_state(entry["state"])
         else:
             log.warn_once(f"{path} has no `{DEVICE}` state that this release reads, so random draws there start afresh")
+    elif trainer.args.device.type == DEVICE and checkpoint:
+        log.warn_once(f"{path} is missing, so this rank's random draws differ from those of an unbroken run")
     original(trainer, checkpoint)  # last, because setting the device's state also reseeds the CPU
 
 
