@@ -64,6 +64,11 @@ def convert(entry: Entry, annotation: str) -> Any:
     raise UsageError(f"{entry.where}: {entry.key} must be {wanted or annotation}, not {quote(entry.value)}")
 
 
+def guess(entry: Entry) -> Any:
+    """For a key whose type is not known."""
+    return convert(entry, "str") if entry.key.endswith("_strategy") else infer(entry.value)
+
+
 def _fit(value: Any, kind: str, choices: list[str]) -> Any:
     is_null = isinstance(value, Plain) and value in NULLS
     if kind == "None" or is_null:

@@ -204,7 +204,7 @@ def _merge(entries: list[Entry], trainer: str) -> dict[str, Any]:
         elif key in ("env", "dataset_columns") and isinstance(entry.value, dict):
             value = _verbatim(key, entry.value)
         else:
-            value = arguments.convert(entry, kind) if kind else infer(entry.value)
+            value = arguments.convert(entry, kind) if kind else arguments.guess(entry)
         if value and value != values.get(key):
             for dependent in DEPENDENTS.get(key, []):
                 values.pop(dependent, None)

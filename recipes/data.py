@@ -105,7 +105,7 @@ def _hold_out(dataset: Any, size: float, seed: int) -> dict[str, Any]:
         raise UsageError("`test_split_size` cannot split a stream; name a `dataset_test_split`")
     try:
         count_or_share = int(size) if size >= 1 and size == int(size) else size
-        return dict(dataset.train_test_split(test_size=count_or_share, seed=seed, keep_in_memory=True))
+        return dict(dataset.train_test_split(test_size=count_or_share, seed=seed))
     except ValueError as error:
         raise UsageError(f"`test_split_size` is {size}, and the data has {len(dataset)} rows: {error}") from None
 

@@ -131,10 +131,12 @@ def _csv(path: Path, lines: Iterator[str]) -> Iterator[Row]:
         for cells in reader:
             if not header:
                 header = [cell.strip() for cell in cells]
+                while len(header) > 1 and not header[-1]:
+                    header.pop()
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise UsageError(f"{place}: the column {quote(repeated[0])} is named twice")
             elif any(cell.strip() for cell in cells):
-                if any(cells[len(header) :]) or any(header[len(cells) :]):
+                if any(cells[len(header) :]) or len(cells) < len(header):
                     fix = f"quote text that holds {delimiter!r}, and begin the file with its header"
                     raise UsageError(f"{place}: {len(cells)} cells under a header of {len(header)}; {fix}")
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}

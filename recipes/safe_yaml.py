@@ -19,6 +19,7 @@ MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
 MAX_CHARACTERS = 1024 * 1024
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # only the one in C takes a tab after a colon
 NULLS = frozenset({"", "~", "null", "Null", "NULL", "None"})
 NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 
@@ -102,7 +103,7 @@ class _Builder:
         self.values = self.characters = 0
 
     def build(self, text: str) -> Any:
-        self.events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
+        self.events: Iterator[Any] = yaml.parse(text, LOADER)
         try:
             nodes = (event for event in self.events if isinstance(event, yaml.NodeEvent))
             first = next(nodes, None)
@@ -111,12 +112,12 @@ class _Builder:
                 if getattr(extra, "value", None) != "":
                     raise UsageError(f"{self._place(extra)}: a second document begins here; remove the `---`")
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
             began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-            hint = "; use spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-            raise UsageError(f"{self.source}:{mark.line + 1 if mark else 1}: {error.problem}{began}{hint}") from None
+            hint = "; use spaces, not tabs" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
+            raise UsageError(f"{self.source}:{line}: {error.problem}{began}{hint}") from None
         except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
+            line = text.partition(chr(error.character))[0].count("\n") + 1
             raise UsageError(f"{self.source}:{line}: a control character; save the file as UTF-8 text") from None
         except (ValueError, OverflowError) as error:  # an escape such as \UFFFFFFFF gets past the scanner's checks
             raise error if isinstance(error, UsageError) else UsageError(f"{self.source}: {error}") from None
