@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from neuron_hf.backend import DEVICE, Counters, Description, Program, Source
@@ -79,6 +81,24 @@ def counters() -> Counters:
     return Counters(
         programs=new, graphs=graphs, launches=new + count("InMemoryHits"), disk_hits=count("PersistentHits")
     )
+
+
+def peak_memory() -> int | None:
+    """Bytes of tensors on this process's core. Like `compile_only`, it serves the emulator's `torch_neuronx` too."""
+    import torch
+
+    try:
+        return getattr(torch, DEVICE).max_memory_allocated()
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def compile_only() -> Callable[[], AbstractContextManager[None]] | None:
+    """What opens a block in which programs are compiled and not run, or None if this release has no such thing."""
+    try:
+        return importlib.import_module(f"{PACKAGE}.compiler").compile_only
+    except (ImportError, AttributeError):
+        return None
 
 
 def programs() -> list[Program]:

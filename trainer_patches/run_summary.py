@@ -1,4 +1,4 @@
-"""End each training run with its path, programs, late compiles, syncs and speed.
+"""Keep a run's ledger: figures in the logs, late compiles, a profile, the cache's checksums, and a summary at the end.
 
 Why: nothing else tells a user that a run recompiles.
 Remove when: Trainer reports the device's counters itself.
@@ -12,7 +12,9 @@ from typing import Any
 from transformers.trainer_callback import TrainerCallback
 
 from neuron_hf import backend, log
-from neuron_hf.report.summary import Summary
+from neuron_hf.cache import upkeep
+from neuron_hf.report import flops, late, profiling
+from neuron_hf.report.summary import SETTLING_STEPS, Summary
 from neuron_hf.trainer_patches import registry
 from neuron_hf.trainer_patches.patching import wrap
 
@@ -22,25 +24,59 @@ def needed(module: ModuleType) -> bool:
 
 
 def apply(module: ModuleType, undo: ExitStack) -> None:
+    wrap(module.Trainer, "__init__", _init, undo)
     wrap(module.Trainer, "train", _train, undo)
+    wrap(module.Trainer, "log", _log, undo)
 
 
 class _Meter(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._path = _path(trainer)
-        self.summary = Summary(self._path)
+        steps = profiling.chosen_steps()  # a bad value stops every rank
+        self.profile = profiling.Profile(
+            steps if trainer.is_world_process_zero() else range(0), trainer.args.output_dir
+        )
+        self._watch = late.Watch()
+        self._steps = 0
+        self.summary: Summary | None = None
 
-    def on_train_begin(self, *args: Any, **_: Any) -> None:
-        self.summary = Summary(self._path)  # `auto_find_batch_size` starts again
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        """`auto_find_batch_size` comes here again."""
+        self.summary = Summary(self._path, flops.of_a_token(self._trainer.model), args.world_size)
+        self._watch, self._steps = late.Watch(), 0
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.profile.begin_step(state.global_step + 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.summary.end_step(state.num_input_tokens_seen or getattr(self._trainer, "_total_train_tokens", 0))
+        self._steps += 1
+        if self._steps == SETTLING_STEPS:
+            self._watch.settle()
+        if self.summary:
+            self.summary.end_step(state.num_input_tokens_seen or getattr(self._trainer, "_total_train_tokens", 0))
+        self.profile.end_step(state.global_step)
+        self._resume(f"in step {state.global_step}")
 
-    def on_evaluate(self, *args: Any, **_: Any) -> None:
-        self.summary.resume()
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._resume(f"in the evaluation after step {state.global_step}")
 
-    on_save = on_evaluate
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._resume(f"in the checkpoint of step {state.global_step}")
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.profile.end_run()
+        self._resume("at the end of training")
+
+    def _resume(self, when: str) -> None:
+        self._watch.check(when)
+        if self.summary:
+            self.summary.resume()
+
+
+def _init(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    upkeep.before_run()
+    original(trainer, *args, **kwargs)
 
 
 def _train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,8 +88,18 @@ def _train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
         output = original(trainer, *args, **kwargs)
     finally:
         trainer.remove_callback(meter)
-    log.announce(str(meter.summary))
+        meter.profile.stop()
+        upkeep.after_run()
+    if meter.summary:
+        log.announce(str(meter.summary))
     return output
+
+
+def _log(original: Callable[..., Any], trainer: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    meter = next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, _Meter)), None)
+    if meter and meter.summary and "loss" in logs:
+        logs.update(meter.summary.logs())
+    return original(trainer, logs, *args, **kwargs)
 
 
 def _path(trainer: Any) -> str:
