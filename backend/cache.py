@@ -140,11 +140,14 @@ def shelves() -> list[Shelf]:
     return list(dict.fromkeys(found))
 
 
+def can_write() -> bool:
+    return _writable(_wanted())
+
+
 def write_problems() -> list[Problem]:
     """Why new programs may not be kept."""
-    variable = _VARIABLES["neff"]
-    folder = Path(os.environ.get(variable) or _defaults()["neff"])
-    setting = SETTING if folder == _defaults()["neff"] else variable
+    folder = _wanted()
+    setting = SETTING if folder == _defaults()["neff"] else _VARIABLES["neff"]
     if not is_on():
         return []
     if not _writable(folder):
@@ -176,6 +179,10 @@ def _defaults() -> dict[str, Path]:
         return {"neff": folder / "neff"}
     # It is torch-neuronx that lowers an op, so a new release must not meet the lowerings of the last.
     return {"neff": folder / "neff", "hlo": folder / f"hlo-{_version('torch-neuronx')}"}
+
+
+def _wanted() -> Path:
+    return Path(os.environ.get(_VARIABLES["neff"]) or _defaults()["neff"])
 
 
 def _version(distribution: str) -> str:

@@ -13,7 +13,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from neuron_hf.backend import DEVICE
-from neuron_hf.backend.emulator import ledger, metrics
+from neuron_hf.backend.emulator import ahead_of_time, ledger, metrics
 from neuron_hf.backend.emulator.calls import operand_of
 from neuron_hf.backend.emulator.mutations import restore_mutations
 from neuron_hf.backend.emulator.native import core
@@ -55,20 +55,25 @@ def _lower(model: str, direction: str, graph: fx.GraphModule, inputs: list[Any])
         record = metrics.GraphRecord(entry.digest, direction, model, collectives, len(operations), time.time())
         metrics.graph_records.append(record)
 
+    outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]
     restore_mutations(graph.graph)
     # Generated code drops each value after its last use. Boxed, it also empties the list that holds the inputs.
     graph.graph.set_codegen(fx.graph._BoxedCodeGen())
     graph.recompile()
-    return _Launcher(graph, entry)
+    return _Launcher(graph, entry, outputs)
 
 
 class _Launcher:
-    def __init__(self, graph: fx.GraphModule, entry: ledger.Entry) -> None:
+    def __init__(self, graph: fx.GraphModule, entry: ledger.Entry, outputs: list[Any]) -> None:
         self._graph = graph
         self._entry = entry
+        self._outputs = outputs
         self._boxed_call = True  # on the instance, where the wrappers that AOTAutograd adds copy it from
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if ahead_of_time.is_on:
+            inputs.clear()
+            return [ahead_of_time.placeholder(output) for output in self._outputs]
         before = None if self._entry.work else ledger.work_so_far()
         ledger.launch(self._entry)
         core.nest_graph(1)

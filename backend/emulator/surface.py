@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from neuron_hf.backend import DEVICE
-from neuron_hf.backend.emulator import device, memory, metrics, rng
+from neuron_hf.backend.emulator import ahead_of_time, device, memory, metrics, rng
 from neuron_hf.backend.emulator.native import core
 
 _DEVICES = """
@@ -48,6 +48,7 @@ def install() -> None:
         **_take(metrics, "get_fallback_ops get_executed_ops clear_op_tracking"),
         is_neuron_runtime_initialized=device.is_initialized,
         metrics=_module("torch_neuronx.metrics", _take(metrics, _METRICS)),
+        compiler=_module("torch_neuronx.compiler", _take(ahead_of_time, "compile_only")),
         _C=_module("torch_neuronx._C", _take(metrics, "_get_compilation_cache_stats _get_compilation_cache_entries")),
     )
 
