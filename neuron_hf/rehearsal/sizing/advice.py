@@ -1,0 +1,116 @@
+"""Finds the smallest change with which a job fits. A rough forecast picks what to try, and only a trial decides."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from neuron_hf import hardware
+from neuron_hf.errors import UsageError
+from neuron_hf.recipes import layout
+from neuron_hf.recipes.catalog import Recipe
+from neuron_hf.recipes.layout import Hardware
+from neuron_hf.rehearsal.sizing import results
+from neuron_hf.rehearsal.sizing.results import Suggestion, Trial
+
+MOST_TRIALS = 5
+MOST_NODES = 128
+CAUTION = 0.96  # forecasts err low, so each miss lowers the target of the next by this factor
+_LARGE_INSTANCE = "trn2.48xlarge"
+_STATE = (results.WEIGHTS, results.GRADIENTS, results.OPTIMIZER, results.OTHER_MODELS)
+_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batch_size"
+_ACCUMULATION, _CHECKPOINTING = "gradient_accumulation_steps", "gradient_checkpointing"
+
+
+class Choice(NamedTuple):
+    hardware: Hardware
+    settings: dict[str, Any]
+
+    @property
+    def global_batch(self) -> int:
+        return self.settings[_BATCH] * self.settings[_ACCUMULATION] * _replicas(self.hardware)
+
+
+def suggest(
+    recipe: Recipe, first: Trial, capacity: int, try_with: Callable[[Sequence[str]], Trial]
+) -> Suggestion | None:
+    """`try_with(overrides)` sizes the recipe with those added."""
+    start = Choice(recipe.hardware, first.settings)
+    misses, refused = [(start, first)], []  # type: ignore[var-annotated]
+    while len(misses) + len(refused) <= MOST_TRIALS:
+        target = capacity * CAUTION ** (len(misses) - 1)
+        choices = _choices(start, first.tp_sizes, any(trial.phase == "evaluation" for _, trial in misses))
+        hopeful = (each for each in choices if all(_forecast(*miss, each) <= target for miss in misses))
+        if (choice := next((each for each in hopeful if each not in refused), None)) is None:
+            break
+        overrides = _overrides(start, choice, recipe)
+        try:
+            trial = try_with(overrides)
+        except UsageError:  # TRL refuses these settings together
+            refused.append(choice)
+            continue
+        if trial.peak_bytes <= capacity:
+            return Suggestion(overrides, str(choice.hardware), trial.peak_bytes, choice.global_batch)
+        misses.append((choice, trial))
+    return None
+
+
+def _choices(start: Choice, tp_sizes: Sequence[int], shrinks_evaluation: bool) -> Iterator[Choice]:
+    """The fewest cores first. On each layout, the settings as they are, then checkpointing, then smaller batches."""
+    before = start.settings
+    for place in _layouts(start.hardware, tp_sizes):
+        share = max(1, start.global_batch // _replicas(place))
+        batches = [size for size in range(min(share, before[_BATCH]), 0, -1) if share % size == 0]
+        for checkpointing, batch in [(before[_CHECKPOINTING], batches[0]), *((True, size) for size in batches)]:
+            settings = before | {_CHECKPOINTING: checkpointing, _BATCH: batch, _ACCUMULATION: share // batch}
+            if "steps_per_generation" in before:  # a round of generation keeps its size
+                rounds = before["steps_per_generation"] * settings[_ACCUMULATION]
+                settings["steps_per_generation"] = max(1, rounds // before[_ACCUMULATION])
+            if shrinks_evaluation:
+                group = before.get("num_generations_eval") or before.get("num_generations", 1)
+                settings[_EVAL_BATCH] = min(before[_EVAL_BATCH], max(group, batch // group * group))
+            yield Choice(place, settings)
+
+
+def _layouts(start: Hardware, tp_sizes: Sequence[int]) -> Iterator[Hardware]:
+    yield start
+    own = hardware.instance(start.instance)
+    large = own if own.efa_devices else hardware.instance(_LARGE_INSTANCE)
+    places = [(own.name, start.nodes, start.cores_per_node)]
+    larger = [(own.name, 1, cores) for cores in (2, hardware.CORES_A_CHIP)]
+    larger += [(large.name, 2**power, large.cores) for power in range(MOST_NODES.bit_length())]
+    places += [place for place in larger if place[1] * place[2] > start.cores]
+    for instance, nodes, cores in places:
+        for tp in sorted({start.tp, *tp_sizes}):
+            if tp >= start.tp and cores % tp == 0:
+                yield layout.lay_out(instance, nodes, cores, "all", tp)
+
+
+def _forecast(tried: Choice, trial: Trial, choice: Choice) -> float:
+    """What the blocks of a known peak would shrink to. Another moment may then be the peak, so this errs low."""
+    old, new = tried.hardware, choice.hardware
+    batch = _EVAL_BATCH if trial.phase == "evaluation" else _BATCH
+    rows = choice.settings[batch] / tried.settings[batch]
+    starts_checkpointing = choice.settings[_CHECKPOINTING] and not tried.settings[_CHECKPOINTING]
+    scales = dict.fromkeys(_STATE, old.dp_shard * old.tp / (new.dp_shard * new.tp))
+    scales[results.ACTIVATIONS] = 0 if starts_checkpointing and trial.phase == "training" else rows * old.tp / new.tp
+    scales[results.HEAD] = old.tp / new.tp if old.sharded == new.sharded else 0
+    if new.sharded and not old.sharded:
+        scales[results.COLLECTIVES] = 0  # DDP's buckets go
+    return sum(size * scales.get(part, old.tp / new.tp) for part, size in trial.parts.items())
+
+
+def _overrides(start: Choice, choice: Choice, recipe: Recipe) -> tuple[str, ...]:
+    changed = {name: value for name, value in choice.settings.items() if value != start.settings[name]}
+    if "steps_per_generation" not in recipe.arguments:  # TRL derives it
+        changed.pop("steps_per_generation", None)
+    if _CHECKPOINTING in changed and "activation_checkpointing" in recipe.arguments:  # its newer name
+        changed["activation_checkpointing"] = changed[_CHECKPOINTING]
+    if choice.hardware != start.hardware:
+        for name in layout.FIELDS:
+            # The recipe may say `all`, which would follow the other fields.
+            if (value := getattr(choice.hardware, name)) != getattr(start.hardware, name) or name == "dp_shard":
+                changed[f"hardware.{name}"] = value
+    return tuple(f"{name}={str(value).lower()}" for name, value in changed.items())
+
+
+def _replicas(place: Hardware) -> int:
+    return place.cores // place.tp

@@ -1,0 +1,65 @@
+"""Says what each block of a hollow core's memory is for."""
+
+import functools
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from neuron_hf.backend.emulator.hollow_memory import Memory
+from neuron_hf.rehearsal.sizing import results
+
+# A block is first named after the innermost of these that made it. The backward pass has none of them on its stack.
+_MAKERS = {
+    "neuron_hf/generation/runner.py:__init__": results.CACHE,
+    "neuron_hf/generation/": results.GENERATION,
+    "neuron_hf/head/": results.HEAD,
+    "neuron_hf/scoring/": results.ACTIVATIONS,
+    "torch/autograd/graph.py": results.ACTIVATIONS,
+    "torch/distributed/fsdp/": results.COLLECTIVES,
+    "torch/nn/parallel/distributed.py:_run_ddp_forward": results.ACTIVATIONS,
+    "torch/nn/parallel/": results.COLLECTIVES,
+    "torch/optim/": results.OPTIMIZER,
+    "transformers/optimization.py": results.OPTIMIZER,
+}
+
+
+def part_of_caller() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if part := _part_of(frame.f_code):
+            return part
+        frame = frame.f_back
+    return results.ACTIVATIONS
+
+
+@functools.cache
+def _part_of(code: CodeType) -> str | None:
+    place = f"{code.co_filename}:{code.co_name}"
+    return next((part for maker, part in _MAKERS.items() if maker in place), None)
+
+
+class Meter(TrainerCallback):
+    def __init__(self, memory: Memory, trainer: Any) -> None:
+        self._memory = memory
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Until now a model may have been whole, which a real run would have kept on the host."""
+        self._memory.reset_peak()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._memory.phase = "training"
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        trainer, name = self._trainer, self._memory.name
+        for model in (getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())):
+            if isinstance(model, torch.nn.Module):
+                name([*model.parameters(), *model.buffers()], results.OTHER_MODELS)
+        name([*trainer.model.parameters(), *trainer.model.buffers()], results.WEIGHTS)
+        name([weight.grad for weight in trainer.model.parameters() if weight.grad is not None], results.GRADIENTS)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._memory.phase = "evaluation"

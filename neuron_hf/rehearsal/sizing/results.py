@@ -1,0 +1,87 @@
+"""What a shapes-only rehearsal finds, as plain data and as a short table."""
+
+import dataclasses
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+VERSION = 1  # of `as_json`
+GIB = 2**30
+TIGHT = 0.9  # the device also keeps its compiled programs in this memory, and nobody has measured how much they take
+
+WEIGHTS = "weights"
+GRADIENTS = "gradients"
+OPTIMIZER = "optimizer"
+OTHER_MODELS = "reference and reward models"
+COLLECTIVES = "gathered weights and gradient buffers"
+ACTIVATIONS = "activations"
+HEAD = "LM head"
+CACHE = "KV cache"
+GENERATION = "generation's weights and scratch"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One recipe, run once on hollow tensors."""
+
+    parts: dict[str, int]  # bytes of the first core at its peak, the largest first
+    phase: str  # "training", "generation" or "evaluation"
+    parameters: int
+    settings: dict[str, Any]  # those that bear on memory, with TRL's defaults filled in
+    tp_sizes: tuple[int, ...] = (1,)  # into how many parts tensor parallelism can usefully split the model
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    overrides: tuple[str, ...]
+    hardware: str
+    peak_bytes: int
+    global_batch: int  # examples a step
+
+
+@dataclass(frozen=True)
+class Sizing:
+    name: str
+    hardware: str
+    parameters: int
+    global_batch: int
+    capacity_bytes: int  # of a core
+    peak_bytes: int
+    phase: str
+    parts: dict[str, int]
+    assumptions: tuple[str, ...]
+    suggestion: Suggestion | None = None  # only for a job that does not fit
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.capacity_bytes
+
+    def as_json(self) -> dict[str, Any]:
+        return {"version": VERSION, "fits": self.fits} | dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        rows = [(part, size) for part, size in self.parts.items() if size >= self.peak_bytes / 1000]
+        rows += [(f"peak, in {self.phase}", self.peak_bytes), ("a core has", self.capacity_bytes)]
+        width = max(len(label) for label, _ in rows)
+        lines = [f"{self.name} on {self.hardware} (from shapes alone; not measured on Trainium)"]
+        lines += [f"  {label:<{width}} {size / GIB:8.2f} GiB" for label, size in rows]
+        return "\n".join([*lines, *self._verdict(), *(f"Assumed: {text}." for text in self.assumptions)])
+
+    def _verdict(self) -> list[str]:
+        if self.fits:
+            is_tight = self.peak_bytes > TIGHT * self.capacity_bytes
+            return ["It fits, but compiled programs need room too, and may not find it." if is_tight else "It fits."]
+        if (better := self.suggestion) is None:
+            return ["It does not fit, and no batch size or layout that was tried does. Lower the lengths, or use LoRA."]
+        lines = [
+            f"It does not fit. It peaks at {better.peak_bytes / GIB:.2f} GiB on {better.hardware}, with:",
+            f"  {shlex.join(better.overrides)}",
+        ]
+        if better.global_batch != self.global_batch:
+            lines.append(f"That changes the examples a step from {self.global_batch} to {better.global_batch}.")
+        return lines

@@ -1,0 +1,156 @@
+"""Runs a recipe's trainer for two steps on hollow tensors, as the first rank of its hardware. It uses up a process."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import yaml
+from accelerate.commands import launch
+
+from neuron_hf.backend import DEVICE
+from neuron_hf.backend.emulator import hollow, hollow_group
+from neuron_hf.backend.emulator.hollow_memory import Memory
+from neuron_hf.generation import engine
+from neuron_hf.generation.runner import Runner
+from neuron_hf.model.architecture import FAMILIES
+from neuron_hf.recipes import runner
+from neuron_hf.recipes.catalog import Recipe
+from neuron_hf.rehearsal.sizing import meter, stand_ins
+from neuron_hf.rehearsal.sizing.results import Trial
+from neuron_hf.trainer_patches.patching import replace, wrap
+
+STEPS = 2  # the optimizer's state is there only from the second on
+MOST_MICRO_BATCHES = 2  # the second meets the gradients of the first, and later ones are like it
+# Left at TRL's defaults: they would reach outside the trial, or need the job's own tokenizer, data or servers.
+_DROPPED = """
+    resume_from_checkpoint push_to_hub hub_model_id load_best_model_at_end enable_jit_checkpoint eval_on_start
+    eval_delay logging_dir log_completions log_completions_hub_repo dataloader_num_workers dataloader_prefetch_factor
+    dataloader_persistent_workers dataset_num_proc dataset_kwargs dataset_text_field chat_template_path eos_token
+    pad_token assistant_only_loss completion_only_loss reward_funcs reward_weights use_vllm model_revision
+    trust_remote_code auto_find_batch_size ddp_backend
+"""
+_SETTINGS = """
+    per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps
+    steps_per_generation num_generations num_generations_eval
+"""
+
+
+def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
+    memory = Memory(meter.part_of_caller)
+    hollow.install(memory)
+    if recipe.hardware.cores > 1:
+        os.environ.update(_launch_variables(recipe, folder))
+        hollow_group.join(recipe.hardware.cores, recipe.hardware.cores_per_node)
+    _skip_loading(ExitStack())
+
+    config = stand_ins.read_config(recipe.arguments["model_name_or_path"], recipe.model_config)
+    parsed = runner.parse(_confined(recipe, stand_ins.write_model(config, folder / "model"), folder))
+    args = parsed.training
+    settings = {name: getattr(args, name) for name in _SETTINGS.split() if hasattr(args, name)}
+    options: dict[str, Any] = {"processing_class": stand_ins.tokenizer()}
+    if recipe.trainer == "grpo":
+        options["reward_funcs"] = _rewards(parsed.script.reward_model_name_or_path, folder)
+        args.max_completion_length = args.max_completion_length or stand_ins.UNLIMITED_LENGTH
+        _shorten_generation(memory, ExitStack())
+    else:  # GRPO's rounds of generation, and so its cache, follow from this number
+        args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, MOST_MICRO_BATCHES)
+    data = stand_ins.longest_data(recipe.trainer, args, config, prompt_tokens)
+    if data.collator:
+        options["data_collator"] = data.collator
+    evaluates = args.eval_strategy != "no"
+    trainer = runner.build_trainer(recipe, parsed, data.rows, data.rows if evaluates else None, **options)
+    _repeat_rows(trainer, recipe.hardware.cores // recipe.hardware.tp)
+    notes = [data.assumption]
+    if recipe.arguments.get("use_vllm"):
+        trainer.model.generate = _generated_elsewhere
+        notes.append("vLLM generates on other cores, which are not sized")
+    if hasattr(config, "vision_config") and not data.collator:
+        notes.append("there are no images, which are sized only for SFT of Qwen2-VL")
+    trainer.add_callback(meter.Meter(memory, trainer))
+    trainer.train()
+    settings["gradient_checkpointing"] = trainer.model.is_gradient_checkpointing
+    parameters = sum(math.prod(weight.shape) for weight in trainer.model.parameters())
+    return Trial(memory.parts_at_peak(), memory.peak.phase, parameters, settings, _tp_sizes(config), tuple(notes))
+
+
+def _tp_sizes(config: Any) -> tuple[int, ...]:
+    """Experts are not split, and they are most of a model that has them."""
+    splits = config.model_type in FAMILIES and config.base_model_tp_plan and not hasattr(config, "num_experts_per_tok")
+    heads = getattr(config, "num_key_value_heads", 1) if splits else 1
+    return tuple(size for size in (1, 2, 4, 8) if heads % size == 0)
+
+
+def _confined(recipe: Recipe, model: str, folder: Path) -> Recipe:
+    arguments = {name: value for name, value in recipe.arguments.items() if name not in _DROPPED.split()}
+    arguments |= {"model_name_or_path": model, "output_dir": str(folder / "output"), "max_steps": STEPS}
+    arguments |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    if arguments.get("eval_strategy", "no") != "no":
+        arguments |= {"eval_strategy": "steps", "eval_steps": STEPS}
+    return dataclasses.replace(recipe, arguments=arguments)
+
+
+def _launch_variables(recipe: Recipe, folder: Path) -> dict[str, str]:
+    """Those that `accelerate launch` would give a rank."""
+    (path := folder / "accelerate.yaml").write_text(yaml.safe_dump(recipe.accelerate_config))
+    args, *_ = launch._validate_launch_command(
+        launch.launch_command_parser().parse_args([f"--config_file={path}", "-"])
+    )
+    args.num_machines, args.machine_rank = 2, 1  # the first machine would check that its port is free
+    return launch.prepare_multi_gpu_env(args)
+
+
+def _skip_loading(patches: ExitStack) -> None:
+    def on_the_device(original: Callable[..., None], model: Any, keys: Any, _: Any, *args: Any) -> None:
+        original(model, keys, {"": torch.device(DEVICE, 0)}, *args)
+
+    wrap(transformers.PreTrainedModel, "_move_missing_keys_from_meta_to_device", on_the_device, patches)
+    replace(transformers.PreTrainedModel, "_initialize_missing_keys", lambda *_: None, patches)
+
+
+def _repeat_rows(trainer: Any, replicas: int) -> None:
+    """After TRL has prepared them, so that a thousand ranks' worth of rows is only a list of indices."""
+    args = trainer.args
+    a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * replicas
+    counts = {"train_dataset": STEPS * max(a_step, getattr(args, "generation_batch_size", 0))}
+    counts["eval_dataset"] = args.per_device_eval_batch_size * replicas
+    for name, count in counts.items():
+        if (rows := getattr(trainer, name)) is not None:
+            setattr(trainer, name, rows.select([index % len(rows) for index in range(max(count, len(rows)))]))
+
+
+def _rewards(reward_model: str | None, folder: Path) -> list[Any]:
+    if reward_model:
+        return [stand_ins.write_model(stand_ins.read_config(reward_model), folder / "reward")]
+    return [lambda completions, **_: [0.0] * len(completions)]
+
+
+def _shorten_generation(memory: Memory, patches: ExitStack) -> None:
+    """Every decode step holds the same buffers, so a round runs one, at the plan's largest width and context."""
+
+    def largest(original: Callable[..., Any], **options: Any) -> Any:
+        plan = original(**options)
+        return dataclasses.replace(plan, widths=plan.widths[-1:], contexts=plan.contexts[-1:])
+
+    def decode(original: Callable[..., Any], own: Any, slots: Any, contexts: list[int]) -> Any:
+        if not hasattr(own, "has_decoded"):
+            own.has_decoded = original(own, slots, contexts[:1])
+        return [[0] * len(contexts)] * len(slots), None
+
+    def in_phase(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        before, memory.phase = memory.phase, "generation" if memory.phase == "training" else memory.phase
+        original(*args, **kwargs)
+        memory.phase = before
+
+    wrap(engine, "make_plan", largest, patches)
+    wrap(Runner, "decode", decode, patches)
+    wrap(engine.Engine, "run", in_phase, patches)
+
+
+def _generated_elsewhere(input_ids: torch.Tensor, generation_config: Any, **_: Any) -> torch.Tensor:
+    return torch.nn.functional.pad(input_ids, (0, generation_config.max_new_tokens))
