@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuron_hf import settings
 
@@ -155,6 +155,11 @@ def memory_lap() -> tuple[int, int]:
     from neuron_hf.backend.emulator import memory
 
     return memory.lap()
+
+
+def peek(tensor: Any) -> Any:
+    """A host tensor with the same values. On the emulator, looking is not counted."""
+    return tensor.detach().cpu() if _emulator is None else _emulator.core.host_alias(tensor.detach())
 
 
 def _provider() -> ModuleType:

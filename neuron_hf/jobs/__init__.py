@@ -77,8 +77,9 @@ def run(
     All that the job saves goes under `scratch`. `accelerate_config` is the content of an Accelerate config file; a
     recipe brings its own, with its ranks. In `variables`, None means unset.
     """
-    if not job.is_script and accelerate_config is None:
-        accelerate_config = job.recipe().accelerate_config
+    recipe = None if job.is_script else job.recipe()
+    if recipe is not None and accelerate_config is None and recipe.hardware.cores > 1:
+        accelerate_config = recipe.accelerate_config
     if accelerate_config is not None and accelerate_config.get("num_machines", 1) > 1:
         raise UsageError("this job spans several machines, and only one can be used here.")
     scratch = scratch.resolve()
@@ -89,7 +90,7 @@ def run(
         "launch": _launch(scratch, ranks, accelerate_config),
     }
     (scratch / "order.json").write_text(json.dumps(order))
-    changes = dict.fromkeys(_RANK_VARIABLES) | _NO_REPORTING | dict(variables or {})
+    changes = dict.fromkeys(_RANK_VARIABLES) | (recipe.env if recipe else {}) | _NO_REPORTING | dict(variables or {})
     environment = {name: value for name, value in (dict(os.environ) | changes).items() if value is not None}
     status = _spawn(scratch, environment, output)
     found = scratch.glob("result-*.json")

@@ -31,8 +31,8 @@ def _run_rank(order: dict[str, Any], scratch: Path) -> NoReturn:
     from neuron_hf.jobs.outputs import Outputs
     from neuron_hf.jobs.stopping import Stopper
 
-    job, outputs = Job(*order["job"]), Outputs(scratch)
     driver = pkgutil.resolve_name(order["driver"])(order["options"])
+    job, outputs = Job(*order["job"]), Outputs(scratch, driver.output_folders)
 
     def end(error: BaseException | None) -> NoReturn:
         """Without unwinding, so that no more of the script runs."""

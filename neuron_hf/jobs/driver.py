@@ -1,6 +1,7 @@
 """What a command does inside a job's process. Transformers is imported only once the job has done so itself."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 
@@ -13,6 +14,7 @@ class Driver:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
         self.notes: list[str] = []  # how this run differs from the real one
+        self.output_folders: set[Path] = set()  # those that the job named, and that were left alone
 
     def before_training(self, trainer: Any) -> None:
         """The place to add callbacks. Not called for a script with a training loop of its own."""

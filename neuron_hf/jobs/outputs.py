@@ -28,6 +28,7 @@ _WRITERS: list[tuple[ModuleType, str, dict[int, str]]] = [
     *((shutil, name, {1: "dst"}) for name in ("copy", "copy2", "copytree")),
     (torch, "save", {1: "f"}),
 ]
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "NEURON_HF_CACHE_DIR", "TMPDIR")
 _REMOVERS = ("remove", "unlink", "rmdir", "rmtree")
 # Methods whose first argument is a folder to save weights or a tokenizer in. Much of their writing is native code.
 _SAVERS = {
@@ -41,9 +42,8 @@ _SAVERS = {
 
 
 class Outputs:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
-        self._guarded: set[Path] = set()
+    def __init__(self, scratch: Path, guarded: set[Path]) -> None:
+        self._scratch, self._guarded = scratch, guarded
         self._is_training = False
 
     def install(self) -> None:
@@ -61,8 +61,7 @@ class Outputs:
     def guard(self, folder: Any) -> str:
         """Nothing is written under `folder` from now on. Returns the folder that stands in for it."""
         path = _absolute(folder)
-        # A folder that holds the caches of all libraries cannot be moved as a whole.
-        if not any(shared.is_relative_to(path) for shared in (Path.home(), Path(tempfile.gettempdir()))):
+        if not path.is_relative_to(self._scratch):
             self._guarded.add(path)
         return self._stand_in(path)
 
@@ -81,7 +80,11 @@ class Outputs:
         if not (self._guarded and isinstance(path, str | bytes | os.PathLike)):
             return False
         path = _absolute(path)
-        return not path.is_relative_to(self._scratch) and any(map(path.is_relative_to, self._guarded))
+        folders = [folder for folder in self._guarded if path.is_relative_to(folder)]
+        if not folders or path.is_relative_to(self._scratch):
+            return False
+        caches = [cache for cache in _caches() if path.is_relative_to(cache)]
+        return any(not any(cache.is_relative_to(folder) for cache in caches) for folder in folders)
 
     def _write(self, paths: dict[int, str], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if any(value is not None for name, value in kwargs.items() if name.endswith("dir_fd")):
@@ -123,6 +126,12 @@ class Outputs:
             return original(saved, **{name: moved(x) if name == keyword else x for name, x in kwargs.items()})
 
         wrap(getattr(module, owner), method, save, ExitStack())
+
+
+def _caches() -> list[Path]:
+    """These stay in use, even if they lie inside an output folder such as `.`."""
+    named = filter(None, map(os.environ.get, _CACHE_VARIABLES))
+    return [_absolute(folder) for folder in ("~/.cache", tempfile.tempdir or "/tmp", *named)]
 
 
 def _absolute(path: Any) -> Path:

@@ -15,6 +15,7 @@ _SIZED_BY_VALUES = re.compile(
     r"aten::(nonzero|masked_select|repeat_interleave)\b|aten::index\.Tensor.*indices=.*bool\["
 )
 _MOST_CANDIDATES = 64
+FIRST_USE = "first use"
 
 
 class Kind(enum.Enum):
@@ -75,7 +76,7 @@ def _explain(program: Program, kin: Sequence[Program]) -> Cause:
     mine = _arguments(program)
     compared = [list(_differences(_arguments(other), mine)) for other in reversed(kin)]
     if not compared:
-        kind, change = Kind.FIRST_USE, "first use"
+        kind, change = Kind.FIRST_USE, FIRST_USE
     elif nearest := min(compared, key=len):
         kind, change = min(nearest, key=lambda difference: list(Kind).index(difference[0]))
     else:

@@ -1,0 +1,1 @@
+"""Try a job on the emulator before paying for the hardware."""

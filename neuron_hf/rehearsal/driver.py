@@ -1,0 +1,135 @@
+"""A rehearsal inside the job's process: it marks the ledger at each step, and hands back what this rank saw."""
+
+import collections
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from neuron_hf import backend
+from neuron_hf.jobs.driver import Driver
+from neuron_hf.rehearsal import findings, memory
+from neuron_hf.report import causes
+from neuron_hf.report.summary import SETTLING_STEPS
+
+
+class Rehearsal(Driver):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self.steps = options["steps"]
+        self._trainer: Any = None
+        self._lengths: Any = None
+        self._memory = memory.MemoryWatch()
+        self._marks: list[tuple[str, collections.Counter[str]]] = []
+        self._steps_done = 0
+        self._first_late: int | None = None
+        self._excused = findings.tally()  # the waits of settling and of saving
+        backend.record_sources()
+        register_optimizer_step_pre_hook(self._before_optimizer)
+        register_optimizer_step_post_hook(lambda *_: self._memory.enter(memory.PASSES))
+
+    def before_training(self, trainer: Any) -> None:
+        from transformers import TrainerCallback
+
+        from neuron_hf.rehearsal.lengths import LengthWatch
+
+        if trainer.args.device.type != backend.DEVICE:
+            raise RuntimeError(f"The job trains on {trainer.args.device}, not on the device. Remove `use_cpu`.")
+        watch, lengths, mark, excused = self._memory, LengthWatch(trainer), self._mark, self._excused
+        self._trainer, self._lengths = trainer, lengths
+
+        class Phases(TrainerCallback):
+            def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+                watch.find_holders()  # sharding has replaced the weights
+                if args.eval_on_start:
+                    watch.enter(memory.EVALUATION)
+
+            def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+                if state.global_step == 0:
+                    mark("start")
+                if watch.phase != memory.FIRST_PASS:
+                    watch.enter(memory.PASSES)
+                lengths.step = state.global_step + 1
+
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                watch.enter(memory.EVALUATION if trainer.args.eval_strategy != "no" else memory.PASSES)
+                lengths.step = None
+                self.on_log()
+
+            def on_log(self, *_: Any, **__: Any) -> None:
+                self.before_saving = findings.tally("sync")
+
+            on_evaluate = on_epoch_end = on_log
+
+            def on_save(self, *_: Any, **__: Any) -> None:
+                excused.update(findings.tally("sync") - self.before_saving)
+
+        watch.find_holders()
+        watch.enter(memory.FIRST_PASS)
+        trainer.add_callback(Phases())
+
+    def after_step(self) -> None:
+        self._steps_done += 1
+        self._mark(str(self._steps_done))
+        if self._steps_done == SETTLING_STEPS:
+            self._first_late = len(backend.programs())
+            self._excused.clear()
+            self._excused.update(findings.tally("sync", "fallback"))
+
+    def result(self, error: BaseException | None) -> dict[str, Any]:
+        self._mark("end")
+        programs, trainer, lengths = backend.programs(), self._trainer, self._lengths
+        first_late, recurring = len(programs), findings.tally("attention")
+        if self._first_late is not None:
+            first_late = self._first_late
+            recurring += findings.tally("sync", "fallback") - self._excused
+        is_stock = bool(lengths) and lengths.path == "stock"
+        earlier = [collections.Counter(), *(totals for _, totals in self._marks)]
+        return {
+            "error": error and "".join(traceback.format_exception_only(error)).strip(),
+            "notes": self.notes,
+            "output_folders": list(map(str, self.output_folders)),
+            "run": {
+                "name": trainer and trainer.args.run_name,
+                "trainer": trainer and type(trainer).__name__,
+                "path": lengths and lengths.path,
+                "path_reason": lengths and lengths.reason,
+                "steps": self._steps_done,
+                "planned_steps": trainer and trainer.state.max_steps,
+            },
+            "timeline": [
+                {"name": name, **{key: totals[key] - last[key] for key in totals}}
+                for (name, totals), last in zip(self._marks, earlier, strict=False)
+            ],
+            "findings": findings.collect(programs, first_late, recurring, is_stock),
+            "programs": [
+                _shown(program, cause) for program, cause in zip(programs, causes.since(programs, 0), strict=True)
+            ],
+            "memory": self._memory.result(error, bool(trainer) and trainer.args.gradient_accumulation_steps > 1),
+            "padding": lengths and lengths.result(),
+        }
+
+    def _before_optimizer(self, optimizer: Any, *_: Any) -> None:
+        if self._memory.phase == memory.SET_UP:  # the script has a loop of its own, and this was its first pass
+            self._memory.find_holders()
+        self._memory.add_optimizer(optimizer)
+        self._memory.enter(memory.OPTIMIZER)
+
+    def _mark(self, name: str) -> None:
+        programs = backend.programs()
+        totals = collections.Counter(backend.counters()._asdict())
+        del totals["disk_hits"]
+        totals["bf16_flops"] = sum(program.launches * program.flops.get("bfloat16", 0) for program in programs)
+        totals["graph_nodes"] = sum(program.nodes for program in programs)
+        self._marks.append((name, totals))
+
+
+def _shown(program: backend.Program, cause: causes.Cause) -> dict[str, Any]:
+    return {
+        "kind": program.kind,
+        "what": cause.what,
+        "change": cause.change,
+        "line": causes.short_line(cause.line or "unknown"),
+        "launches": program.launches,
+    }

@@ -1,0 +1,111 @@
+"""Rehearses a job in a child process, and writes its report."""
+
+import json
+import math
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuron_hf import backend, hardware, jobs, settings
+from neuron_hf.errors import UsageError
+from neuron_hf.rehearsal import layout, page, report, wording
+
+DEFAULT_FOLDER = Path("rehearsal")
+DEFAULT_INSTANCE = "trn2.3xlarge"
+JSON, PAGE, LOG = "report.json", "report.html", "job.log"
+_LOG_LINES = 25
+# A rehearsal reports late compiles, all of them, and profiles nothing.
+_VARIABLES = {"NEURON_HF_STRICT": "0", "NEURON_HF_PROFILE_STEPS": None}
+
+
+class Rehearsed(NamedTuple):
+    report: report.Report | None  # None if the job died without a word
+    folder: Path
+
+
+def rehearse(job: jobs.Job, steps: int, ranks: int, instance_name: str | None, folder: Path | None) -> Rehearsed:
+    emulated, notes = (job, []) if job.is_script else layout.emulable(job)
+    if not job.is_script:
+        stated = emulated.recipe().hardware
+        ranks, instance_name = stated.cores, instance_name or stated.instance
+    instance = hardware.instance(instance_name or DEFAULT_INSTANCE)
+    gib = _core_gib(instance)
+    check_writable(folder or DEFAULT_FOLDER)
+    with tempfile.TemporaryDirectory(prefix="neuron-hf-") as name:
+        scratch = Path(name)
+        _say(f"Rehearsing {steps} steps on the emulator. The job's output is in {scratch / LOG} until it ends.")
+        with open(scratch / LOG, "wb") as log:
+            driver, variables = "neuron_hf.rehearsal.driver:Rehearsal", backend.emulation_variables(gib) | _VARIABLES
+            outcome = jobs.run(
+                emulated, driver, {"steps": steps}, scratch, ranks=ranks, variables=variables, output=log
+            )
+        seen = list(outcome.results.values())
+        folder = folder or _outside([Path(path) for rank in seen for path in rank["output_folders"]])
+        clear(folder)
+        shutil.copyfile(scratch / LOG, folder / LOG)
+
+    if not seen or (outcome.status and not any(rank["error"] for rank in seen)):
+        _say(f"{_tail(folder / LOG)}\n{_death(outcome.status)}")
+        return Rehearsed(None, folder)
+    result = report.assemble(job, instance, int(gib * 2**30), ranks, seen, notes)
+    if result["error"]:
+        _say(_tail(folder / LOG))
+    elif result["memory"]["fits"] and not result["job"]["steps"]:
+        result["error"] = "It ended without a training step, so there was nothing to rehearse."
+    write_json(folder, result)
+    (folder / PAGE).write_text(page.render(result), encoding="utf-8")
+    return Rehearsed(result, folder)
+
+
+def check_writable(folder: Path) -> None:
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UsageError(f"cannot write the report in {str(folder)!r}. Name another folder with --report.")
+
+
+def clear(folder: Path) -> None:
+    """So that an earlier report is never taken for this run's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in (JSON, PAGE, LOG):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_json(folder: Path, content: dict[str, Any]) -> None:
+    (folder / JSON).write_text(json.dumps(content, indent=1) + "\n")
+
+
+def _core_gib(instance: hardware.Instance) -> float:
+    text = settings.text("NEURON_HF_EMULATE_MEMORY_GIB", str(instance.gib_a_core))
+    try:
+        gib = float(text)
+    except ValueError:
+        gib = math.nan
+    if not 0 < gib < 2**32:
+        raise UsageError(f"NEURON_HF_EMULATE_MEMORY_GIB={text!r} is not understood. Set it to a number of GiB.")
+    return gib
+
+
+def _outside(output_folders: list[Path]) -> Path:
+    if any(DEFAULT_FOLDER.resolve().is_relative_to(folder) for folder in output_folders):
+        return Path(tempfile.mkdtemp(prefix="rehearsal-"))
+    return DEFAULT_FOLDER
+
+
+def _death(status: int) -> str:
+    how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+    return (
+        f"The job {how} before it could report. The emulator keeps each core's tensors in this machine's memory. "
+        "If that ran out, `neuron-hf rehearse --shapes-only` sizes a recipe or a model without it."
+    )
+
+
+def _tail(log: Path) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
+
+
+def _say(message: str) -> None:
+    print(wording.printable(message), file=sys.stderr, flush=True)

@@ -1,0 +1,141 @@
+"""A report in words, shared by the terminal's table and the page."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from neuron_hf.rehearsal.report import Report
+
+PARTS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer",
+    "activations": "activations",
+    "kv_cache": "KV cache",
+}
+MOST_FINDINGS = 8
+_LESS_MEMORY = {
+    "activations": "Lower the batch size or `max_length`, accumulate gradients instead, and checkpoint activations.",
+    "kv_cache": "Lower `max_completion_length`, or generate fewer rows at a time.",
+}
+_LESS_STATE = "Shard the model over more cores with FSDP, or train a LoRA on bf16 weights."
+
+
+def size(count: float) -> str:
+    unit, name = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB")) if count >= pair[0]), (2**10, "KiB"))
+    return f"{number(count / unit, 3)} {name}"
+
+
+def number(value: float, digits: int = 3) -> str:
+    return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{float(f'{value:.{digits}g}'):g}"
+
+
+def span(seconds: Sequence[float]) -> str:
+    low, high = seconds
+    unit, name = next((pair for pair in ((3600, "h"), (60, "min"), (1, "s")) if high >= 3 * pair[0]), (1e-3, "ms"))
+    return f"{number(low / unit, 2)} to {number(high / unit, 2)} {name}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    """A path may hold control characters, or bytes that are no text."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def title(report: Report) -> str:
+    return report["job"]["name"] or os.path.basename(report["job"]["target"])
+
+
+def command(report: Report) -> str:
+    return shlex.join([report["job"]["target"], *report["job"]["arguments"]])
+
+
+def scope(report: Report) -> str:
+    job = report["job"]
+    steps = (
+        f"{job['steps']} of {counted(job['planned_steps'], 'step')}"
+        if job["planned_steps"]
+        else counted(job["steps"], "step")
+    )
+    path = f", {job['trainer']} on the {job['path']} path" if job["path"] else ""
+    return f"{steps} on {counted(job['ranks'], 'emulated core')} of a {report['instance']}{path}"
+
+
+def verdict(report: Report) -> tuple[bool, str]:
+    """Whether all is well, and a sentence."""
+    memory, late = report["memory"], report["late_compiles"]
+    if report["error"]:
+        return False, f"The job failed. {report['error']}"
+    if memory["ran_out_in"]:
+        fit = f"It does not fit: the core ran out of memory during {memory['ran_out_in']}"
+    else:
+        fit = "It fits" if memory["fits"] else "These steps fit, but a batch of the largest planned shape would not"
+    if late:
+        fit += f", {'but' if memory['fits'] else 'and'} {counted(late, 'program')} compiled late"
+    elif late == 0 and memory["fits"]:
+        fit += ", and nothing compiled late"
+    if memory["fits"]:
+        return not late, f"{fit}."
+    parts = memory["parts"]
+    largest = max(_LESS_MEMORY, key=parts.__getitem__)
+    is_state = (
+        parts[largest] < memory["peak_bytes"] - memory["capacity_bytes"] or 2 * parts[largest] < memory["peak_bytes"]
+    )
+    return False, f"{fit}. {_LESS_STATE if is_state else _LESS_MEMORY[largest]}"
+
+
+def figures(report: Report) -> dict[str, tuple[str, str, bool]]:
+    """By name: a value, a remark on it, and whether it is a cause for concern."""
+    total, step, memory, late = report["total"], report["a_step"], report["memory"], report["late_compiles"]
+    modelled, waste = report["modelled"], (report["padding"] or {}).get("waste")
+    events = {finding["event"] for finding in report["findings"] if not finding["planned"]}
+    attentions = total["plain_attentions"] + total["flash_attentions"]
+    rows = {"programs": (f"{total['programs']:,}", f"of which {counted(total['graphs'], 'graph')}", False)}
+    if step:
+        rows["late compiles"] = f"{late:,}", "after step 2", late > 0
+        rows["syncs"] = number(step["syncs"]), "a step", "sync" in events
+        rows["CPU fallbacks"] = number(step["fallbacks"]), "a step", "fallback" in events
+    if attentions:
+        share = f"{total['plain_attentions'] / attentions:.0%}"
+        rows["non-flash attention"] = share, f"of {attentions:,} passes", total["plain_attentions"] > 0
+    peak = f"{'over ' * bool(memory['ran_out_in'])}{size(memory['peak_bytes'])}"
+    rows["peak memory"] = peak, f"of {size(memory['capacity_bytes'])} a core", not memory["fits"]
+    if waste is not None:
+        rows["padding"] = f"{waste:.0%}", "of the token slots", False
+    rows["compile time"] = span(modelled["compile_seconds"]), "modelled, for a cold cache", False
+    if step:
+        compiling = modelled["late_compile_seconds_a_step"]
+        remark = f"modelled, plus {span(compiling)} of compiling" if compiling else "modelled"
+        rows["step time"] = span(modelled["step_seconds"]), remark, False
+    return rows
+
+
+def times(finding: dict[str, Any]) -> str:
+    noun = {"late compile": "program", "non-flash attention": "shape"}.get(finding["event"], "time")
+    return counted(finding["times"], noun)
+
+
+def table(report: Report) -> str:
+    lines = [f"{title(report)}: {scope(report)}", ""]
+    for name, (value, remark, _) in figures(report).items():
+        lines.append(f"  {name:<20} {value:<16} {remark}")
+        if name == "peak memory" and (parts := report["memory"]["parts"]):
+            lines.append(" " * 23 + ", ".join(f"{PARTS[part]} {size(parts[part])}" for part in PARTS if parts[part]))
+    found = [finding for finding in report["findings"] if not finding["planned"]]
+    for finding in found[:MOST_FINDINGS]:
+        caller = f", called from {finding['caller']}" if finding["caller"] else ""
+        lines += ["", f"{finding['line']}{caller}: {finding['event']}, {times(finding)}: {finding['what']}"]
+        lines += [f"    {finding['code']}"] * bool(finding["code"]) + [f"    Fix: {finding['fix']}"]
+    if len(found) > MOST_FINDINGS:
+        lines += ["", f"The page has {len(found) - MOST_FINDINGS} more."]
+    return printable("\n".join([*lines, "", *notes(report), verdict(report)[1]]))
+
+
+def notes(report: Report) -> list[str]:
+    job = report["job"]
+    path = [f"It takes the {job['path']} path: {job['path_reason']}."] if job["path_reason"] else []
+    return [*path, *report["notes"]]
