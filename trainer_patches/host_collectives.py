@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from neuron_hf.backend import DEVICE
-from neuron_hf.parallel import host_group
+from neuron_hf.parallel import data_ranks, host_group
 from neuron_hf.trainer_patches.patching import wrap
 
 
@@ -29,7 +29,7 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
 
     def gather(original: Callable[..., Any], data: Any) -> Any:
         return module.recursively_apply(
-            lambda tensor: host_group.gather(tensor) if _is_host_data(tensor) else original(tensor),
+            lambda tensor: data_ranks.gather(tensor) if _is_host_data(tensor) else original(tensor),
             data,
             error_on_other_type=True,
         )
@@ -45,7 +45,7 @@ def _is_host_data(tensor: Any) -> bool:
 
 def _concat(original: Callable[..., Any], tensor: Any, num_total_examples: int | None = None) -> Any:
     if dist.is_initialized() and _is_host_data(tensor):
-        return host_group.gather(tensor)[:num_total_examples]
+        return data_ranks.gather(tensor)[:num_total_examples]
     return original(tensor, num_total_examples)
 
 
@@ -53,12 +53,12 @@ def _gather_scalars(
     original: Callable[..., Any], scalars: list[float], num_total_examples: int | None = None, **options: Any
 ) -> torch.Tensor:
     if getattr(options.get("device"), "type", None) == DEVICE:
-        return host_group.gather(torch.tensor(scalars, dtype=torch.float32))[:num_total_examples]
+        return data_ranks.gather(torch.tensor(scalars, dtype=torch.float32))[:num_total_examples]
     return original(scalars, num_total_examples, **options)
 
 
 def _gather_objects(original: Callable[..., Any], value: Any) -> list[Any]:
-    parts = host_group.gather_objects(value)
+    parts = data_ranks.gather_objects(value)
     return [item for part in parts for item in (part if isinstance(part, list) else [part])]
 
 

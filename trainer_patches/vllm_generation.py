@@ -17,6 +17,7 @@ from neuron_hf import log, settings
 from neuron_hf.parallel import host_group
 from neuron_hf.trainer_patches import registry
 from neuron_hf.trainer_patches.fixed import roles
+from neuron_hf.trainer_patches.fixed.host_accelerator import AmongDataRanks
 from neuron_hf.vllm import export, probe
 from neuron_hf.vllm.connection import Connection, ServerError, answer
 from neuron_hf.vllm.link import Link
@@ -89,6 +90,7 @@ class ServedGeneration(VLLMGeneration):
     def __init__(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._trainer = trainer
         super().__init__(*args, **kwargs)
+        self.accelerator: Any = AmongDataRanks(self.accelerator)
 
     def _init_vllm(self) -> None:
         tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)

@@ -4,7 +4,8 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +21,11 @@ from neuron_hf.generation.runner import Runner, cache_layout, open_runner
 from neuron_hf.generation.sampler import Sampling
 from neuron_hf.generation.scheduler import Request, Scheduler
 from neuron_hf.generation.transcript import Transcript
-from neuron_hf.generation.vision import examine_decoder
+from neuron_hf.generation.vision import decoder_of, examine_decoder
 from neuron_hf.model import noise
 from neuron_hf.model.architecture import Unsupported
+from neuron_hf.parallel import data_ranks, host_group, lockstep, shards
+from neuron_hf.parallel.twins import twin_of
 
 _CACHE_SHARE = 0.25  # of the device's memory; the rest is for weights, gradients and optimizer states
 _HORIZON = 512  # new tokens that an unprepared call is given room for at first; many ask for far more than they use
@@ -58,6 +61,7 @@ class Engine:
         self._rounds = 1
         self._dtype: torch.dtype | None = None  # set by `prepare`, which also fixes the rows
         self._warm: set[tuple[Any, ...]] = set()
+        self._twin: Any = None
 
     def prepare(
         self, generation_config: Any, *, rows: int, longest_prompt: int, dtype: torch.dtype, steps: int = 1
@@ -109,18 +113,19 @@ class Engine:
         """Fill in each request's tokens. `dtype` is the compute dtype, unless `prepare` has fixed one."""
         autocast = self._autocast(dtype)
         if sampling.temperature is not None:
-            for request, seed in zip(requests, _seeds(len(requests)), strict=True):
+            for request, seed in zip(requests, _seeds(len(requests), _peers(self._model())), strict=True):
                 request.seed = seed
-        # Requests that outgrow the cache go on under a larger plan, with what they have written as their prompt.
-        while unfinished := [request for request in requests if not request.finished]:
-            plan = self._plan_covering(unfinished, autocast)
-            for job in self._warm_up_jobs(plan, sampling, autocast, logprobs):
-                job()
-            scheduler = Scheduler(plan, unfinished, stop_tokens)
-            with self._open(plan, sampling, autocast, logprobs) as runner:
-                while self._burst(scheduler, runner):
-                    after_burst()
-            del runner  # its cache, before the next is allocated
+        with self._gathered(autocast):
+            # Requests that outgrow the cache go on under a larger plan, with what they have written as their prompt.
+            while unfinished := [request for request in requests if not request.finished]:
+                plan = self._plan_covering(unfinished, autocast)
+                for job in self._warm_up_jobs(plan, sampling, autocast, logprobs):
+                    job()
+                scheduler = Scheduler(plan, unfinished, stop_tokens)
+                with self._open(plan, sampling, autocast, logprobs) as runner:
+                    while self._burst(scheduler, runner):
+                        after_burst()
+                del runner  # its cache, before the next is allocated
         self.usage.tokens += sum(len(request.tokens) for request in requests)
 
     def _burst(self, scheduler: Scheduler, runner: Runner) -> bool:
@@ -163,7 +168,7 @@ class Engine:
         """One job for each shape that has not run yet. A width of 0 stands for prefill."""
 
         def job(width: int, context: int) -> None:
-            with self._open(plan, sampling, autocast, logprobs) as runner:
+            with self._gathered(autocast), self._open(plan, sampling, autocast, logprobs) as runner:
                 if width:
                     runner.decode([None] * width, [context])
                 else:
@@ -175,9 +180,27 @@ class Engine:
         shapes = [(width, context) for width in (0, *plan.widths) for context in plan.contexts]
         return [functools.partial(job, *shape) for shape in shapes if (*setting, *shape) not in self._warm]
 
-    def _open(self, plan: Plan, sampling: Sampling, autocast: torch.dtype | None, logprobs: bool) -> Any:
+    @contextmanager
+    def _gathered(self, autocast: torch.dtype | None) -> Iterator[None]:
+        """A sharded model is gathered once, by all ranks. After that, each goes at its own pace."""
         model = self._model()
-        return open_runner(model, examine_decoder(model), plan, sampling, autocast, logprobs)
+        if self._twin is not None or not (host_group.is_distributed() and shards.is_sharded(model)):
+            yield
+            return
+        lockstep.meet()
+        with torch.inference_mode(False), torch.no_grad():
+            self._twin = twin_of(model, autocast)
+        try:
+            yield
+        finally:
+            self._twin = None
+
+    def _open(self, plan: Plan, sampling: Sampling, autocast: torch.dtype | None, logprobs: bool) -> Any:
+        model = self._twin or self._model()
+        architecture = examine_decoder(self._model())
+        if self._twin is not None:
+            architecture = architecture.of(decoder_of(model))
+        return open_runner(model, architecture, plan, sampling, autocast, logprobs)
 
     def _autocast(self, dtype: torch.dtype | None) -> torch.dtype | None:
         """None runs each weight in its own dtype."""
@@ -198,7 +221,12 @@ def _check_model(model: Any) -> None:
     check_replicable(model)
 
 
-def _seeds(count: int) -> list[tuple[int, int]]:
-    """Ranks draw differently even where a script has seeded them alike."""
+def _peers(model: Any) -> int:
+    return getattr(model, "_tp_size", None) or 1
+
+
+def _seeds(count: int, peers: int) -> list[tuple[int, int]]:
+    """Ranks draw differently even where a script has seeded them alike, and tensor-parallel peers draw alike."""
     offset = _RANK_STRIDE * (dist.get_rank() if dist.is_initialized() else 0)
-    return [((first + offset + 2**31) % 2**32 - 2**31, second) for first, second in noise.draw_seeds(count).tolist()]
+    seeds = [((first + offset + 2**31) % 2**32 - 2**31, second) for first, second in noise.draw_seeds(count).tolist()]
+    return data_ranks.from_first_peer(seeds, peers)

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from neuron_hf.backend.regions import region
 from neuron_hf.model.architecture import Architecture, Unsupported
+from neuron_hf.parallel.twins import serves_sharding
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 # Hooks from these packages serve training: they capture outputs, ask for gradients or gather shards.
@@ -74,7 +75,7 @@ def check_replicable(model: Any) -> None:
     if owner is not model:
         raise Unsupported("the model's inputs are prepared by a wrapper, as in prompt tuning")
     for name, module in model.named_modules():
-        if module is not model and "forward" in vars(module) and not _only_casts(module.forward):
+        if module is not model and "forward" in vars(module) and not _is_harmless(module.forward):
             raise Unsupported(f"the forward of `{name}` has been replaced")
         for table in _HOOK_TABLES:
             if not all(_serves_training(hook) or _only_casts(hook) for hook in getattr(module, table).values()):
@@ -114,6 +115,10 @@ def _origin(function: Callable[..., Any]) -> str:
 
 def _serves_training(hook: Callable[..., Any]) -> bool:
     return _origin(hook).startswith(_TRAINING_PACKAGES) or "inputs_require_grad" in getattr(hook, "__name__", "")
+
+
+def _is_harmless(forward: Callable[..., Any]) -> bool:
+    return _only_casts(forward) or serves_sharding(forward)
 
 
 def _only_casts(function: Callable[..., Any]) -> bool:

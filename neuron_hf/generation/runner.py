@@ -35,7 +35,7 @@ def cache_layout(architecture: Architecture, autocast: torch.dtype | None) -> Ca
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     dtype = autocast or getattr(*matrices(architecture.layers[0])[0]).dtype
-    return CacheLayout(len(architecture.layers), heads, head_size, dtype)
+    return CacheLayout(len(architecture.layers), heads // architecture.peers, head_size, dtype)
 
 
 @contextmanager

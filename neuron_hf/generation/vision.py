@@ -8,7 +8,7 @@ import torch
 
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.transfer import upload
-from neuron_hf.model.architecture import Architecture, Unsupported, describe_decoder, examine
+from neuron_hf.model.architecture import Architecture, Unsupported, check_stock, describe_decoder, examine
 
 FAMILIES = frozenset({"qwen2_vl", "qwen2_5_vl"})
 ARGUMENTS = ("pixel_values", "image_grid_thw", "mm_token_type_ids")
@@ -33,12 +33,15 @@ def sees_images(model: Any) -> bool:
     return model.config.model_type in FAMILIES
 
 
+def decoder_of(model: Any) -> Any:
+    return model.base_model.language_model if sees_images(model) else model.base_model
+
+
 def examine_decoder(model: Any) -> Architecture:
     if not sees_images(model):
         return examine(model)
-    if not type(model.base_model).__module__.startswith("transformers."):
-        raise Unsupported(f"{type(model.base_model).__name__} is custom model code")
-    return describe_decoder(model.base_model.language_model)
+    check_stock(model)
+    return describe_decoder(decoder_of(model))
 
 
 def read_pictures(

@@ -11,6 +11,7 @@ from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import download
 from neuron_hf.head import vocabulary
 from neuron_hf.head.blocks import Blocks, Projection, Sums, upload_tiles
+from neuron_hf.head.split import Split
 
 
 class Side(NamedTuple):
@@ -19,7 +20,9 @@ class Side(NamedTuple):
     projection: Projection
 
 
-def divergence(student: Side, teacher: Side, beta: float, tile: int) -> tuple[torch.Tensor, torch.Tensor]:
+def divergence(
+    student: Side, teacher: Side, beta: float, tile: int, split: Split | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Per position, on the host: the divergence, differentiable for the student, and the student's entropy.
 
     beta 0 is KL(teacher || student), 1 is KL(student || teacher), and between them lies the generalised JSD.
@@ -27,7 +30,8 @@ def divergence(student: Side, teacher: Side, beta: float, tile: int) -> tuple[to
     if settings.text("NEURON_HF_HEAD") == "nki":
         log.announce_once("the distillation head has no NKI kernel, so it runs on the torch head")
     weight, bias, _ = student.projection
-    return _Divergence.apply(student.hidden, weight, bias, student, teacher, beta, tile)
+    split = split or Split(len(weight))
+    return _Divergence.apply(split.shared(student.hidden), weight, bias, student, teacher, beta, tile, split)
 
 
 class _Divergence(torch.autograd.Function):
@@ -35,14 +39,14 @@ class _Divergence(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         student: Side = arguments[3]
         teacher: Side = arguments[4]
-        beta, tile = arguments[5:]
+        beta, tile, split = arguments[5:]
         pair = Blocks(*student, tile), Blocks(*teacher, tile)
         # The first pass finds both normalisers, which the second needs in every block.
         no_targets = torch.full_like(student.slots, vocabulary.NO_TARGET)
         first = [vocabulary.forward_blocks(side, no_targets, vocabulary.Wanted(mean=True)) for side in pair]
         fetched = download(first[0] + first[1])
-        mine = vocabulary.merge_chunks(pair[0], fetched[: len(first[0])])
-        theirs = vocabulary.merge_chunks(pair[1], fetched[len(first[0]) :])
+        mine = split.joined(vocabulary.merge_chunks(pair[0], fetched[: len(first[0])]))
+        theirs = split.joined(vocabulary.merge_chunks(pair[1], fetched[len(first[0]) :]))
         log_sums = torch.stack([mine.log_sum, theirs.log_sum], 1)
         tiled = upload_tiles(log_sums, tile)
         with torch.autocast(DEVICE, enabled=False):
@@ -51,7 +55,7 @@ class _Divergence(torch.autograd.Function):
                 for chunk in range(len(pair[0].chunks))
                 for index in range(len(tiled))
             ]
-        value, pull = pair[0].by_position(download(second)).sum(1).unbind(1)
+        value, pull = split.summed(pair[0].by_position(download(second)).sum(1)).unbind(1)
         entropy = (mine.log_sum - mine.mean).float()
         ctx.state = pair, log_sums, pull, beta
         ctx.mark_non_differentiable(entropy)
@@ -67,7 +71,7 @@ class _Divergence(torch.autograd.Function):
 
         with torch.autocast(DEVICE, enabled=False):
             gradients = pair[0].gradients(add_block, *ctx.needs_input_grad[1:3])
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
 
 
 Operands = tuple[torch.Tensor, Projection]

@@ -11,6 +11,7 @@ from neuron_hf.backend.transfer import fetch
 from neuron_hf.head import vocabulary
 from neuron_hf.head.blocks import Projection, upload_tiles
 from neuron_hf.head.nki import chosen_statistics
+from neuron_hf.head.split import Split
 
 OUTPUTS = frozenset({"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"})
 
@@ -24,13 +25,15 @@ def score_tokens(
     outputs: Collection[str] = (),
     support_ids: torch.Tensor | None = None,
     score_ids: torch.Tensor | None = None,
+    split: Split | None = None,
 ) -> dict[str, torch.Tensor]:
     """Score `targets` at `slots` of the device's `hidden`. All else is on the host, with one row a position.
 
     `support_ids` narrows the set over which log-probabilities are normalised, and `score_ids` asks for those of further
-    tokens. Both are padded with -1.
+    tokens. Both are padded with -1. With a `split`, `projection` is this rank's part of the vocabulary.
     """
-    size = len(projection.weight)
+    split = split or Split(len(projection.weight))
+    size, hidden = split.size, split.shared(hidden)
     if len(targets) and not 0 <= targets.min() <= targets.max() < size:
         wrong = targets[(targets < 0) | (targets >= size)][0]
         raise ValueError(
@@ -38,12 +41,12 @@ def score_tokens(
             "call `resize_token_embeddings` after adding tokens."
         )
     wanted = vocabulary.Wanted(*(name in outputs for name in ("entropy", "mean_logits", "log_sum_sq_probs", "is_top1")))
-    others = chosen_statistics()(hidden, slots, targets, projection, tile, wanted)
+    others = split.joined(chosen_statistics()(hidden, slots, split.local_ids(targets), projection, tile, wanted))
     target = projection.transform.apply(others.raw_target)
     log_sum = torch.logaddexp(target, others.log_sum)
 
     def logits_of(ids: torch.Tensor) -> torch.Tensor:
-        return _logits_of(hidden, slots, ids, projection, tile)
+        return _logits_of(hidden, slots, ids, projection, tile, split)
 
     results = {"log_probs": logsigmoid(target - others.log_sum)}
     normaliser = log_sum
@@ -73,17 +76,17 @@ def _without_repeats(ids: torch.Tensor) -> torch.Tensor:
 
 
 def _logits_of(
-    hidden: torch.Tensor, slots: torch.Tensor, ids: torch.Tensor, projection: Projection, tile: int
+    hidden: torch.Tensor, slots: torch.Tensor, ids: torch.Tensor, projection: Projection, tile: int, split: Split
 ) -> torch.Tensor:
     """The logits of a few ids a position. The pairs are laid end to end, so their number is not a shape."""
     listed = ids >= 0
-    rows = slots[:, None].expand_as(ids)[listed]
+    rows, own_ids = slots[:, None].expand_as(ids)[listed], split.local_ids(ids[listed])
     with torch.autocast(DEVICE, enabled=False):
         tiles = [
             _raw_pairs(hidden.index_select(0, some_rows), some_ids, projection)
-            for some_rows, some_ids in zip(upload_tiles(rows, tile), upload_tiles(ids[listed], tile), strict=True)
+            for some_rows, some_ids in zip(upload_tiles(rows, tile), upload_tiles(own_ids.relu(), tile), strict=True)
         ]
-    logits = projection.transform.apply(torch.cat(fetch(tiles))[: len(rows)].double())
+    logits = projection.transform.apply(split.summed(torch.cat(fetch(tiles))[: len(rows)].double() * (own_ids >= 0)))
     return logits.new_full(ids.shape, vocabulary.ABSENT).masked_scatter(listed, logits)
 
 

@@ -1,11 +1,15 @@
 """What we need to know of a decoder in order to choose the layout of its tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from transformers.utils import output_capturing
+
+from neuron_hf.parallel import shards, tensor_parallel
 
 # In these, tokens meet only in causal attention and positions are data. Each is tested against the stock model.
 FAMILIES = frozenset(
@@ -25,6 +29,11 @@ class Architecture:
     windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
     has_experts: bool
     prefers_eager: bool  # attn_implementation, as it was before any steering
+    peers: int = 1  # ranks that share the heads, under tensor parallelism
+
+    def of(self, twin: Any) -> "Architecture":
+        """The same, for a copy of the backbone."""
+        return replace(self, backbone=twin, layers=_layers(twin))
 
     @property
     def config(self) -> Any:
@@ -52,26 +61,47 @@ def examine(model: Any) -> Architecture:
     config = model.config
     if config.model_type not in FAMILIES:
         raise Unsupported(f"the `{config.model_type}` architecture has no fixed layout")
-    if not type(model.base_model).__module__.startswith("transformers."):
-        raise Unsupported(f"{type(model.base_model).__name__} is custom model code")
+    check_stock(model)
     return describe_decoder(model.base_model)
+
+
+def check_stock(model: Any) -> None:
+    if not shards.own_class(model.base_model).__module__.startswith("transformers."):
+        raise Unsupported(f"{type(model.base_model).__name__} is custom model code")
+    if reason := tensor_parallel.obstacle(model):
+        raise Unsupported(f"{type(model).__name__} is split over ranks, and {reason}")
+    layout = getattr(model.config, "distributed_config", None)
+    for option in ("ep_size", "pp_size"):
+        if (getattr(layout, option, None) or 1) > 1:
+            raise Unsupported(f"the model is loaded with `{option}`")
+    if getattr(layout, "fsdp_cpu_offload", False):
+        raise Unsupported("the model is loaded with `fsdp_cpu_offload`")
 
 
 def describe_decoder(backbone: Any) -> Architecture:
     config = backbone.config
     _check_options(config)
-    layers = tuple(backbone.h if config.model_type == "gpt2" else backbone.layers)[: config.num_hidden_layers]
+    layers = _layers(backbone)
     for module in backbone.modules():
-        if isinstance(module, nn.Linear) and type(module.weight) not in (nn.Parameter, torch.Tensor):
-            raise Unsupported("the model's weights are quantized or sharded")
+        if isinstance(module, nn.Linear) and type(module.weight) not in (nn.Parameter, torch.Tensor, DTensor):
+            raise Unsupported("the model's weights are quantized")
+    if any(hasattr(layer, "_checkpoint_wrapped_module") for layer in layers):
+        raise Unsupported("FSDP's own activation checkpointing wraps the layers")
+    if any(isinstance(part, FSDPModule) for layer in layers for part in layer.modules() if part is not layer):
+        raise Unsupported("FSDP shards the parts of a layer one by one")
     if any("forward" in vars(layer) for layer in layers):
         raise Unsupported("another library has replaced the layers' forward")
     has_experts = any(hasattr(module, "is_transposed") for module in backbone.modules())
     if has_experts:
         output_capturing.maybe_install_capturing_hooks(backbone)  # they hand us the router logits
-    return Architecture(
-        backbone, layers, _windows(config, len(layers)), has_experts, config._attn_implementation == "eager"
-    )
+    peers = tensor_parallel.peers_in(layers[0])
+    windows, prefers_eager = _windows(config, len(layers)), config._attn_implementation == "eager"
+    return Architecture(backbone, layers, windows, has_experts, prefers_eager, peers.size if peers else 1)
+
+
+def _layers(backbone: Any) -> tuple[nn.Module, ...]:
+    config = backbone.config
+    return tuple(backbone.h if config.model_type == "gpt2" else backbone.layers)[: config.num_hidden_layers]
 
 
 def _check_options(config: Any) -> None:

@@ -9,15 +9,25 @@ import torch.distributed as dist
 
 TIMEOUT = datetime.timedelta(hours=6)  # ranks wait here while one of them compiles
 
-_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_of_world: "weakref.WeakKeyDictionary[Any, dict[str, dict[Any, Any]]]" = weakref.WeakKeyDictionary()
+
+
+def remembered(topic: str) -> dict[Any, Any]:
+    """A table that lasts as long as the default process group."""
+    return _of_world.setdefault(dist.group.WORLD, {}).setdefault(topic, {})
 
 
 def group() -> Any:
     """A Gloo group of all ranks. They make it together, at their first host collective."""
-    world = dist.group.WORLD
-    if world not in _groups:
-        _groups[world] = dist.new_group(backend="gloo", timeout=TIMEOUT)
-    return _groups[world]
+    return neighbours(dist.get_world_size())
+
+
+def neighbours(size: int) -> Any:
+    """The Gloo group of this rank, where each holds `size` consecutive ranks."""
+    groups = remembered("groups")
+    if size not in groups:
+        groups[size], _ = dist.new_subgroups(size, backend="gloo", timeout=TIMEOUT)
+    return groups[size]
 
 
 def is_distributed() -> bool:

@@ -14,6 +14,8 @@ from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import upload
 from neuron_hf.model import noise, steering
 from neuron_hf.model.architecture import Architecture
+from neuron_hf.parallel.tensor_parallel import peers_of
+from neuron_hf.parallel.twins import twin_of
 from neuron_hf.scoring.attention import Rows
 from neuron_hf.scoring.layout import Placed
 from neuron_hf.shapes.shape import Shape
@@ -34,8 +36,11 @@ def is_noisy(architecture: Architecture) -> bool:
 class BackbonePass:
     """One call. The stock forward still joins the parts, so its hooks and any arithmetic between layers stay."""
 
-    def __init__(self, architecture: Architecture, placed: Placed, shape: Shape, padded_length: int) -> None:
+    def __init__(
+        self, architecture: Architecture, placed: Placed, shape: Shape, padded_length: int, is_sharded: bool = False
+    ) -> None:
         self._architecture = architecture
+        self._is_sharded = is_sharded
         self._placed: Any = Placed._make(upload(torch.from_numpy(values)) for values in placed)  # now on the device
         self._shape = shape
         self._padded_length = padded_length
@@ -74,7 +79,10 @@ class BackbonePass:
             redirect(layer, partial(self._layer, layer, window, checkpointed), gradient_checkpointing=False)
         for part in (architecture.rotary, architecture.final_norm):
             if part is not None:
-                redirect(part, partial(_run_part, steering.bare_forward(part), part))
+                redirect(part, partial(self._part, part))
+        embedding = architecture.backbone.get_input_embeddings()
+        if peers_of(getattr(embedding, "weight", None)):
+            redirect(embedding, partial(self._part, embedding))
         if self._seeds is None:
             return
         for part in architecture.backbone.children():
@@ -82,8 +90,15 @@ class BackbonePass:
                 redirect(part, partial(_drop, next(self._seeds), part.p))
         if alpha := neftune_alpha(architecture):
             # Transformers' own hook would take the packed length for the batch's, and draw on the device.
-            embedding = architecture.backbone.get_input_embeddings()
             redirect(embedding, partial(self._noisy_embedding, embedding.forward, alpha), training=False)
+
+    def _as_computed(self, module: nn.Module) -> nn.Module:
+        """Only inside the module's call has FSDP2 gathered its weights."""
+        return twin_of(module) if self._is_sharded else module
+
+    def _part(self, part: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        module = self._as_computed(part)
+        return _run_part(steering.bare_forward(module), module, *args, **kwargs)
 
     def _noisy_embedding(self, embed: Callable[..., torch.Tensor], alpha: float, ids: torch.Tensor) -> torch.Tensor:
         assert self._seeds is not None
@@ -105,7 +120,9 @@ class BackbonePass:
 
         def run(hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
             with steering.steered(config):
-                return _run_layer(steering.bare_forward(layer), layer, rows, seed, (hidden, *args), kwargs)
+                return _run_layer(
+                    steering.bare_forward(layer), self._as_computed(layer), rows, seed, (hidden, *args), kwargs
+                )
 
         # Whether its input needs a gradient would otherwise make the first layer a program of its own.
         if not torch.is_grad_enabled():
@@ -146,7 +163,7 @@ def _run_layer(
     return hidden, *router_logits
 
 
-@region("the rotary embedding or the final norm")
+@region("an embedding or the final norm")
 def _run_part(forward: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return forward(module, *args, **kwargs)
 

@@ -8,12 +8,16 @@ import torch
 from neuron_hf.backend.transfer import fetch
 from neuron_hf.head.blocks import Projection, Transform, upload_tiles
 from neuron_hf.head.log_probs import score_tokens
+from neuron_hf.head.split import Split
 from neuron_hf.model.architecture import Unsupported, examine
 from neuron_hf.model.precision import compute_dtype
+from neuron_hf.parallel import fsdp, host_group, lockstep, shards
+from neuron_hf.parallel.twins import twin_of
 from neuron_hf.scoring import layout
 from neuron_hf.scoring.backbone import BackbonePass, is_noisy
 from neuron_hf.shapes.cost_model import Work
 from neuron_hf.shapes.plan import Plan
+from neuron_hf.shapes.shape import Shape
 
 IGNORED = -100
 ROWS_A_SCALAR_TILE = 128
@@ -48,11 +52,19 @@ class Usage(NamedTuple):
 class Scorer:
     """Scores host batches on the shapes of `plan`. A call that it cannot lay out raises `Unsupported` at once."""
 
-    def __init__(self, model: Any, plan: Plan | None = None) -> None:
+    def __init__(self, model: Any, plan: Plan | None = None, outermost: Any = None) -> None:
+        """`outermost` is the model with its adapter, where that is FSDP2's root."""
         self.model = model
+        self.outermost = outermost or model
+        self._peers: int = getattr(model, "_tp_size", None) or 1
+        self._seen: set[tuple[Any, ...]] = set()
         self.architecture = examine(model)
         self.plan = plan or Plan()
         self.usage = Usage()
+
+    @property
+    def is_sharded(self) -> bool:
+        return host_group.is_distributed() and (self._peers > 1 or fsdp.root_of(self.outermost) is not None)
 
     @property
     def work(self) -> Work:
@@ -64,7 +76,22 @@ class Scorer:
                 routed = self.architecture.has_experts and weight.ndim == 3
                 weights += weight.numel() * (config.num_experts_per_tok / len(weight) if routed else 1)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return Work(weights, len(self.architecture.layers) * config.num_attention_heads * head_size)
+        peers = self.architecture.peers
+        return Work(weights / peers, len(self.architecture.layers) * config.num_attention_heads * head_size // peers)
+
+    def head(self, transform: Transform) -> tuple[Projection, Split]:
+        """To be called after `hidden`, for which FSDP2 gathers the head too."""
+        head = self.model.get_output_embeddings()
+        weight = head.weight
+        if shards.is_fsdp_shard(weight) and getattr(self.model.config, "tie_word_embeddings", False):
+            weight = self.model.get_input_embeddings().weight
+        if shards.is_fsdp_shard(weight) and weight.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                "FSDP2 keeps the LM head sharded while the final norm runs. Shard the two as one group that stays "
+                "gathered, as Accelerate and Transformers do by default, or set NEURON_HF_DISABLE=fixed_path."
+            )
+        bias = None if head.bias is None else shards.local(head.bias)
+        return Projection(shards.local(weight), bias, transform), Split.of(weight)
 
     def token_scores(
         self,
@@ -79,19 +106,20 @@ class Scorer:
         labelled = targets != IGNORED
         needed = torch.nn.functional.pad(labelled, (0, batch.input_ids.size(1) - targets.size(1)))
         hidden = self.hidden(batch, needed, with_balancing_loss)
-        head = self.model.get_output_embeddings()
         dtype = torch.float32 if options.in_fp32 else compute_dtype(hidden.states.dtype)
         transform = Transform(
             dtype, self.architecture.logit_scale, self.architecture.logit_softcap, options.temperature
         )
+        projection, split = self.head(transform)
         scores = score_tokens(
             hidden.states,
             hidden.slot_of[needed],
             targets[labelled],
-            Projection(head.weight, head.bias, transform),
+            projection,
             self.plan.tile,
             options.outputs,
             *(None if ids is None else ids[labelled] for ids in (support_ids, score_ids)),
+            split=split,
         )
         results = {
             name: values.new_zeros(*labelled.shape, *values.shape[1:]).index_put((labelled,), values)
@@ -111,19 +139,32 @@ class Scorer:
         needed = torch.arange(ids.size(1)) == last[:, None]
         hidden = self.hidden(batch, needed)
         tiles = upload_tiles(hidden.slot_of[needed], ROWS_A_SCALAR_TILE)
-        scores = fetch([self.model.score(hidden.states.index_select(0, slots)) for slots in tiles])
+        score = twin_of(self.model.score) if shards.is_sharded(self.model.score) else self.model.score
+        scores = fetch([score(hidden.states.index_select(0, slots)) for slots in tiles])
         return torch.cat(scores)[: len(ids)]
 
     def hidden(self, batch: Batch, needed: torch.Tensor, with_balancing_loss: bool = False) -> Hidden:
         """The backbone's output for at least the positions that are `needed`."""
         packed = self._pack(batch, needed.numpy(), with_balancing_loss)
         shape = self.plan.choose(len(packed.ids), [len(slots) for slots in packed.sequences] or [1])
-        backbone = BackbonePass(self.architecture, layout.place(packed, shape), shape, batch.input_ids.size(1))
-        states = backbone.hidden_states()
+        if is_sharded := self.is_sharded:
+            self._agree(shape, (packed.ids, needed.numpy()))
+        placed = layout.place(packed, shape)
+        backbone = BackbonePass(self.architecture, placed, shape, batch.input_ids.size(1), is_sharded)
+        states = fsdp.through(fsdp.root_of(self.outermost) if is_sharded else None, backbone.hidden_states)
         added = (sum(map(len, packed.sequences)), len(packed.ids), shape.tokens)
         self.usage = Usage(*(total + more for total, more in zip(self.usage, added, strict=True)))
         balancing_loss = backbone.balancing_loss() if with_balancing_loss else None
         return Hidden(states, torch.from_numpy(packed.slot_of), balancing_loss)
+
+    def _agree(self, shape: Shape, content: tuple[np.ndarray, ...]) -> None:
+        adapters = [(part.disable_adapters, *part.active_adapters) for part in self._adapted()]
+        programs = (shape, torch.is_grad_enabled(), self.model.training, *adapters)
+        lockstep.agree(programs not in self._seen, content, self._peers)
+        self._seen.add(programs)
+
+    def _adapted(self) -> list[Any]:
+        return [part for part in self.architecture.layers[0].modules() if hasattr(part, "base_layer")]
 
     def _pack(self, batch: Batch, needed: np.ndarray, all_real_tokens: bool) -> layout.Packed:
         if any(tensor is not None and (tensor.ndim != 2 or tensor.is_floating_point()) for tensor in batch):

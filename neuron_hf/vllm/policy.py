@@ -27,7 +27,7 @@ class Policy:
     def log_probs(self, tokens: list[int], on_fixed_shapes: bool) -> list[float]:
         """Of one token after each of `probe.POSITIONS`, at temperature 1 and without dropout."""
         with torch.no_grad(), _evaluating(self._model), self._autocast():
-            if on_fixed_shapes and not _is_sharded(self._model):
+            if on_fixed_shapes:
                 try:
                     return self._by_scorer(tokens)
                 except Unsupported:
@@ -38,17 +38,13 @@ class Policy:
         targets = torch.full_like(self._ids, IGNORED)
         targets[0, probe.POSITIONS] = torch.tensor(tokens)
         batch = Batch(self._ids, torch.ones_like(self._ids))
-        scores = Scorer(self._core, self._plan).token_scores(batch, targets, HeadOptions())
+        scores = Scorer(self._core, self._plan, self._model).token_scores(batch, targets, HeadOptions())
         return scores["log_probs"][0, probe.POSITIONS].tolist()
 
     def _by_stock_forward(self, tokens: list[int]) -> list[float]:
         ids = nn.functional.pad(self._ids, (0, MULTIPLE - probe.LENGTH), value=int(self._ids[0, -1]))
         (logits,) = download([self._model(input_ids=ids.to(DEVICE), use_cache=False).logits.contiguous()])
         return logits[0, probe.POSITIONS].float().log_softmax(1)[range(len(tokens)), tokens].tolist()
-
-
-def _is_sharded(model: nn.Module) -> bool:
-    return any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
 
 
 @contextmanager

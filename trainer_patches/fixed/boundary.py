@@ -10,6 +10,7 @@ import torch
 from neuron_hf import log
 from neuron_hf.model.architecture import Unsupported
 from neuron_hf.model.steering import overridden
+from neuron_hf.parallel import data_ranks, fsdp, host_group, lockstep
 from neuron_hf.scoring.scorer import Scorer
 from neuron_hf.trainer_patches.fixed import distillation, planning, roles, routing
 from neuron_hf.trainer_patches.fixed.host_accelerator import HostAccelerator
@@ -22,6 +23,7 @@ class Boundary:
         self.training = planning.unplanned(trainer)
         self.evaluation = planning.unplanned(trainer)
         self.is_running = False
+        self.settled_at = 0  # the step from which nothing should compile
         self._is_on_host = False
         self._scorers: dict[Any, Scorer | None] = {}
 
@@ -30,6 +32,8 @@ class Boundary:
         core = roles.core(model)
         scorer = self._scorers.get(core) or Scorer(core)
         self._scorers[core] = scorer
+        if model is not core:
+            scorer.outermost = roles.uncompiled(model)
         return scorer
 
     def reward_scorer(self, model: Any) -> Scorer | None:
@@ -43,8 +47,15 @@ class Boundary:
                 self._scorers[core] = None
         return self._scorers[core]
 
-    def host_accelerator(self) -> Any:
-        return overridden(self.trainer, accelerator=HostAccelerator(self.accelerator))
+    @contextmanager
+    def host_accelerator(self) -> Iterator[None]:
+        """The trainer sees one rank for each tensor-parallel group, so its own corrections for those must not apply."""
+        trainer = self.trainer
+        with (
+            data_ranks.seen_as(peers=roles.peers(trainer)),
+            overridden(trainer, accelerator=HostAccelerator(self.accelerator), get_tp_size=lambda: 1, _tp_size=1),
+        ):
+            yield
 
     @contextmanager
     def on_host(self, phase: planning.Phase) -> Iterator[None]:
@@ -64,6 +75,10 @@ class Boundary:
                 core = roles.core(model)
                 forward = routing.routed_forward(core, scorer, self.accelerator.autocast, plan.multiple)
                 stack.enter_context(overridden(core, forward=forward))
+                if scorer is not None and host_group.is_distributed() and (root := fsdp.root_of(model)):
+                    stack.enter_context(fsdp.bypassed(root))
+                    stack.callback(fsdp.reshard, root)  # callbacks and a reference's update see only shards
+            stack.callback(lockstep.release)
             wrapper = roles.uncompiled(trainer.model_wrapped)
             if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
                 stack.enter_context(overridden(wrapper, device_ids=None))  # or DDP uploads the inputs

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from neuron_hf.head.blocks import Projection, Transform
+from neuron_hf.head.blocks import Transform
 from neuron_hf.head.divergence import Side, divergence
 from neuron_hf.model.architecture import Unsupported
 from neuron_hf.model.precision import compute_dtype
@@ -27,7 +27,7 @@ class Receipt:
 
     states: torch.Tensor
     slot_of: torch.Tensor
-    tile: int
+    scorer: Scorer
     device = torch.device("cpu")
 
     def to(self, device: torch.device) -> "Receipt":
@@ -62,7 +62,7 @@ def completion_states(scorer: Scorer, input_ids: torch.Tensor, attention_mask: t
     needed = torch.zeros_like(mask, dtype=torch.bool)
     needed[:, -kept - 1 : -1] = mask[:, -kept:] != 0
     hidden = scorer.hidden(Batch(input_ids, mask), needed)
-    return Receipt(hidden.states, hidden.slot_of[:, -kept - 1 : -1], scorer.plan.tile)
+    return Receipt(hidden.states, hidden.slot_of[:, -kept - 1 : -1], scorer)
 
 
 def divergence_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,14 +73,26 @@ def divergence_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         return original(*args, **kwargs)
     counted = _plain(given["completion_mask"]) != 0
 
-    def side(name: str) -> Side:
-        receipt, weight, bias, scale, softcap = (given[f"{name}_{part}"] for part in _SIDED)
-        transform = Transform(compute_dtype(receipt.states.dtype), scale, softcap, given["temperature"])
-        return Side(receipt.states, receipt.slot_of[counted], Projection(weight, bias, transform))
+    def side(name: str) -> tuple[Receipt, Transform]:
+        receipt, _, _, scale, softcap = (given[f"{name}_{part}"] for part in _SIDED)
+        return receipt, Transform(compute_dtype(receipt.states.dtype), scale, softcap, given["temperature"])
 
-    values, entropy = divergence(side("student"), side("teacher"), given["beta"], given["student_hidden_states"].tile)
+    values, entropy = between(side("student"), side("teacher"), counted, given["beta"])
     count, items = counted.sum(), given["num_items_in_batch"]
     return values.sum() / (count.clamp(min=1) if items is None else _plain(items)), entropy.sum(), count
+
+
+def between(
+    student: tuple[Receipt, Transform], teacher: tuple[Receipt, Transform], counted: torch.Tensor, beta: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The divergence and the student's entropy at the counted positions."""
+    (mine, split), (theirs, their_split) = (receipt.scorer.head(transform) for receipt, transform in (student, teacher))
+    if their_split.own != split.own:
+        if their_split.peers:
+            raise ValueError("The teacher is tensor-parallel and the student is not. Load both in the same way.")
+        theirs = theirs.chunk(split.own)
+    sides = [Side(own.states, own.slot_of[counted], head) for (own, _), head in ((student, mine), (teacher, theirs))]
+    return divergence(sides[0], sides[1], beta, student[0].scorer.plan.tile, split)
 
 
 def _plain(value: Any) -> Any:

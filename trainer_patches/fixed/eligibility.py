@@ -20,7 +20,7 @@ SEAMS = ("_prepare_input", "_get_dataloader", "get_batch_samples", "_maybe_log_s
 
 def refusal(trainer: Any) -> str | None:
     """Why the trainer cannot take the fixed path, or None if it can."""
-    for check in (_trainer, _adapters, _options, _models):
+    for check in (_trainer, _adapters, _options, _sharding, _models):
         if reason := next(check(trainer), None):
             return reason
     return None
@@ -55,7 +55,7 @@ def _adapters(trainer: Any) -> Iterator[str]:
 
 
 def _options(trainer: Any) -> Iterator[str]:
-    args, accelerator = trainer.args, trainer.accelerator
+    args = trainer.args
     if callable(trainer.compute_loss_func):
         yield "`compute_loss_func` reads the full logits"
     if roles.kind_of(trainer) == "sft" and args.label_smoothing_factor and args.loss_type == "nll":
@@ -71,10 +71,27 @@ def _options(trainer: Any) -> Iterator[str]:
         yield "`dispatch_batches` sends batches through the device"
     if getattr(args, "use_transformers_continuous_batching", False):
         yield "continuous batching bypasses `generate`"
-    parallelism = getattr(accelerator, "parallelism_config", None)
-    sharded = trainer.is_fsdp_enabled or getattr(trainer, "is_distributed_loading_by_transformers", False)
-    if sharded or (parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size):
-        yield "the model or its sequences are sharded"
+
+
+def _sharding(trainer: Any) -> Iterator[str]:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if parallelism is not None and parallelism.cp_size * parallelism.sp_size > 1:
+        yield "sequences are split over ranks"
+    if trainer.is_fsdp_enabled and (option := unusual_fsdp_option(trainer.accelerator.state.fsdp_plugin)):
+        yield f"FSDP is set up with {option}"
+
+
+def unusual_fsdp_option(plugin: Any) -> str | None:
+    """What makes this other than FSDP2 with one unit for each layer."""
+    policy = getattr(plugin.auto_wrap_policy, "func", plugin.auto_wrap_policy)
+    unusual = {
+        "version 1": plugin.fsdp_version != 2,
+        "its own activation checkpointing": plugin.activation_checkpointing,
+        "CPU offload": type(plugin.cpu_offload).__name__ == "CPUOffloadPolicy" or plugin.cpu_offload is True,
+        "ignored modules": plugin.ignored_modules,
+        "a wrap policy that is not by layer": getattr(policy, "__name__", None) != "transformer_auto_wrap_policy",
+    }
+    return next((name for name, is_set in unusual.items() if is_set), None)
 
 
 def _models(trainer: Any) -> Iterator[str]:

@@ -69,7 +69,7 @@ def _longest_completion(trainer: Any) -> int:
 def _batches_in(trainer: Any, dataset: Any, size: int) -> int:
     if not hasattr(dataset, "__len__"):
         return STREAMED_EVALUATION_BATCHES
-    return math.ceil(len(dataset) / size / trainer.accelerator.num_processes)
+    return math.ceil(len(dataset) / size / (trainer.args.world_size // roles.peers(trainer)))
 
 
 def _plan(trainer: Any, kinds: Sequence[Examples], run: Run) -> Plan:

@@ -31,6 +31,11 @@ def core(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def peers(trainer: Any) -> int:
+    """How many ranks share a batch, under tensor parallelism."""
+    return getattr(core(trainer.model), "_tp_size", None) or 1
+
+
 def reference(trainer: Any) -> Any | None:
     return getattr(trainer, "ref_model", None)
 

@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 from neuron_hf import log
 from neuron_hf.head.log_probs import OUTPUTS
 from neuron_hf.model.architecture import Unsupported
+from neuron_hf.parallel import shards
 from neuron_hf.scoring.scorer import IGNORED, Batch, HeadOptions, Scorer
 from neuron_hf.scoring.stock_call import call_on_device
 
@@ -42,7 +43,7 @@ def head_options(model: Any) -> HeadOptions:
 
 
 def check_classifier(model: Any) -> None:
-    if not (type(model).__module__.startswith("transformers.") and hasattr(model, "score")):
+    if not (shards.own_class(model).__module__.startswith("transformers.") and hasattr(model, "score")):
         raise Unsupported(f"{type(model).__name__} is not a stock sequence classifier")
 
 
@@ -64,6 +65,11 @@ def routed_forward(
                 if scorer is not None:
                     return _cross(scorer, arguments)
             except Unsupported as reason:
+                if scorer is not None and scorer.is_sharded:  # the other ranks may not have met the same cause
+                    raise RuntimeError(
+                        f"A call of the sharded {type(model).__name__} has no fixed layout: {reason}. Change that, or "
+                        "set NEURON_HF_DISABLE=fixed_path to run every call on the bucketed path."
+                    ) from None
                 log.announce_once(f"some calls of {type(model).__name__} take the bucketed path: {reason}")
             return call_on_device(stock, model.config, multiple, arguments)
 

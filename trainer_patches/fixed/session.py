@@ -11,7 +11,9 @@ from neuron_hf import log
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.transfer import download
 from neuron_hf.model.steering import overridden
-from neuron_hf.trainer_patches.fixed import eligibility, planning, roles, routing
+from neuron_hf.parallel import data_ranks, fsdp, host_group, lockstep
+from neuron_hf.report.summary import SETTLING_STEPS
+from neuron_hf.trainer_patches.fixed import eligibility, last_batch, planning, roles, routing
 from neuron_hf.trainer_patches.fixed.boundary import Boundary
 from neuron_hf.trainer_patches.fixed.warm_up import warm_up
 
@@ -49,8 +51,10 @@ def entered(trainer: Any) -> Iterator[None]:
     }
     methods = {name: partial(wrapper, boundary, getattr(trainer, name)) for name, wrapper in wrappers.items()}
     handler = trainer.callback_handler
+    data_ranks.share_generators(roles.peers(trainer))
     with (
         overridden(boundary, is_running=True),
+        data_ranks.seen_as(peers=roles.peers(trainer)),
         overridden(trainer, _prepare_input=lambda data: data, **methods),
         ExitStack() as until_end,
         overridden(handler, on_train_begin=partial(_on_train_begin, boundary, until_end, handler.on_train_begin)),
@@ -64,6 +68,7 @@ def precomputing(trainer: Any, dataset: Any, batch_size: int) -> Iterator[None]:
     if boundary is None:
         yield
         return
+    data_ranks.share_generators(roles.peers(trainer))
     with boundary.on_host(planning.for_precomputing(trainer, boundary.scorer(trainer.model), dataset, batch_size)):
         yield
 
@@ -80,16 +85,24 @@ def _on_train_begin(
         boundary.evaluation = planning.for_evaluation(trainer, scorer, trainer.eval_dataset, rounds)
     log.announce("planned shapes: " + ("; ".join(map(str, boundary.training.batches.shapes)) or "from the first batch"))
     warm_up(boundary)
+    data_ranks.share_generators(roles.peers(trainer))
     # Callbacks are handed our loaders, whose batches are on the host, so between steps the model takes those too.
     until_end.close()
     model = roles.core(trainer.model)
     forward = routing.routed_forward(model, None, boundary.accelerator.autocast, planning.multiple_of(trainer))
     until_end.enter_context(overridden(model, forward=forward))
+    boundary.settled_at = trainer.state.global_step + SETTLING_STEPS + 1
     trainer._tr_loss = torch.zeros(())  # so the running loss, its NaN filter and its logging never wait
     return original(*args, **kwargs)
 
 
 def _training_step(boundary: Boundary, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    trainer = boundary.trainer
+    if host_group.is_distributed():
+        if trainer.state.global_step < boundary.settled_at:
+            lockstep.meet()  # the optimizer has just compiled
+        if root := fsdp.root_of(model):
+            root.set_requires_gradient_sync(True)  # putting it off would hold the whole model's gradients on each rank
     with boundary.on_host(boundary.training):
         return original(roles.uncompiled(model), *args, **kwargs)
 
@@ -108,11 +121,17 @@ def _evaluation_loop(boundary: Boundary, original: Callable[..., Any], loader: A
             boundary.evaluation = phase
         elif phase.batches.shapes:
             planned.include(phase.batches.shapes[-1])
-    return original(loader, *args, **kwargs)
+    shard = None if roles.kind_of(trainer) in roles.GENERATING else last_batch.drop_repeats(loader)
+    if shard is None:
+        return original(loader, *args, **kwargs)
+    step = partial(last_batch.weighted_step, trainer, shard, trainer.prediction_step)
+    with overridden(trainer, prediction_step=step), data_ranks.seen_as(is_ragged=True):
+        return original(loader, *args, **kwargs)
 
 
 def _get_batch_samples(boundary: Boundary, original: Callable[..., Any], batches: Any, count: int, device: Any) -> Any:
-    return original(batches, count, HOST)
+    with boundary.host_accelerator():
+        return original(batches, count, HOST)
 
 
 def _get_dataloader(boundary: Boundary, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from neuron_hf.head.blocks import Projection, Transform
-from neuron_hf.head.divergence import Side, divergence
+from neuron_hf.head.blocks import Transform
 from neuron_hf.model.steering import overridden
-from neuron_hf.parallel import host_group
+from neuron_hf.parallel import lockstep
 from neuron_hf.scoring.scorer import Batch, Scorer
 from neuron_hf.shapes.shape import Shape
-from neuron_hf.trainer_patches.fixed import passes, roles, routing
+from neuron_hf.trainer_patches.fixed import distillation, passes, roles, routing
 from neuron_hf.trainer_patches.fixed.boundary import Boundary
 from neuron_hf.trainer_patches.fixed.planning import Phase
 
@@ -29,7 +28,7 @@ def warm_up(boundary: Boundary) -> None:
     with _untouched(trainer.model):
         for job in tqdm(jobs, desc="[neuron-hf] compiling", unit="pass", disable=quiet):
             job()
-    host_group.barrier()  # a collective on the device gives up on a rank that compiles for 30 s
+    lockstep.meet()
 
 
 @contextmanager
@@ -90,6 +89,8 @@ def _run_if_it_fits(boundary: Boundary, phase: Phase, shape: Shape, one: passes.
         try:
             return _run_pass(boundary, phase, shape, one, training)
         except torch.OutOfMemoryError:
+            if boundary.scorer(one.model).is_sharded:  # its collectives were cut off half-way
+                raise
             if shape != plan.shapes[-1] or not plan.settle_for_likely():
                 raise
         boundary.trainer.model.zero_grad()
@@ -127,18 +128,16 @@ def _loss(boundary: Boundary, scorer: Scorer, one: passes.Pass) -> torch.Tensor:
 def _distillation_loss(boundary: Boundary, student: Scorer, batch: Batch) -> torch.Tensor:
     trainer: Any = boundary.trainer
 
-    def side(scorer: Scorer) -> Side:
+    def side(scorer: Scorer) -> tuple[distillation.Receipt, Transform]:
         receipt = boundary.completion_states(scorer.model, batch.input_ids, torch.ones_like(batch.input_ids), 1)
-        head, architecture = scorer.model.get_output_embeddings(), scorer.architecture
-        dtype = receipt.states.dtype
-        transform = Transform(dtype, architecture.logit_scale, architecture.logit_softcap, trainer.temperature)
-        return Side(receipt.states, receipt.slot_of[0], Projection(head.weight, head.bias, transform))
+        scaling = scorer.architecture.logit_scale, scorer.architecture.logit_softcap
+        return receipt, Transform(receipt.states.dtype, *scaling, trainer.temperature)
 
     mine, loss = side(student), torch.zeros(())
     for teacher in roles.teachers(trainer):
         with torch.no_grad():
             theirs = side(boundary.scorer(teacher.eval()))
-        loss = loss + divergence(mine, theirs, trainer.beta, student.plan.tile)[0].sum()
+        loss = loss + distillation.between(mine, theirs, torch.ones(1, 1, dtype=torch.bool), trainer.beta)[0].sum()
     return loss
 
 

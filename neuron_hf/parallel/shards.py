@@ -1,0 +1,80 @@
+"""Reading a sharded model, whoever sharded it. FSDP2 cuts rows, and tensor parallelism uses the mesh axis "tp"."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+TP = "tp"
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(isinstance(part, FSDPModule) for part in module.modules()) or any(
+        isinstance(weight, DTensor) for weight in module.parameters()
+    )
+
+
+def own_class(module: nn.Module) -> type:
+    """FSDP2 derives a class of its own from each module's."""
+    return next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
+
+
+def tensor_mesh(weight: Any) -> Any | None:
+    """The ranks over which tensor parallelism spreads or repeats this weight."""
+    if isinstance(weight, DTensor) and TP in _axes(weight):
+        return weight.device_mesh[TP] if weight.device_mesh.ndim > 1 else weight.device_mesh
+    return None
+
+
+def split_dimension(weight: Any) -> int | None:
+    """The dimension that tensor parallelism cuts."""
+    if not (isinstance(weight, DTensor) and TP in _axes(weight)):
+        return None
+    placement: Any = weight.placements[_axes(weight).index(TP)]
+    return placement.dim % weight.ndim if placement.is_shard() else None
+
+
+def own_range(size: int, rank: int, ranks: int) -> range:
+    """One rank's part of a dimension, as `torch.chunk` cuts it."""
+    step = -(-size // ranks)
+    return range(min(rank * step, size), min((rank + 1) * step, size))
+
+
+def is_fsdp_shard(weight: Any) -> bool:
+    return isinstance(weight, DTensor) and any(axis != TP for axis in _axes(weight))
+
+
+def local(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """This rank's part under tensor parallelism, as a plain tensor.
+
+    What FSDP2 has not gathered is gathered here, in `dtype` and with no gradient. Then all ranks must call.
+    """
+    if not isinstance(weight, DTensor):
+        return weight
+    if not is_fsdp_shard(weight):
+        return weight.to_local()
+    rows = len(weight)
+    if split_dimension(weight) == 0:
+        mesh: Any = tensor_mesh(weight)
+        rows = len(own_range(rows, mesh.get_local_rank(), mesh.size()))
+    piece = weight.detach().to_local().to(dtype or weight.dtype)
+    for index, axis in enumerate(_axes(weight)):
+        if axis != TP and not weight.placements[index].is_replicate():
+            piece = _gather_rows(piece, rows, weight.device_mesh.get_group(index))
+    return piece
+
+
+def _gather_rows(piece: torch.Tensor, rows: int, group: Any) -> torch.Tensor:
+    step = -(-rows // group.size())
+    if len(piece) < step:
+        piece = torch.cat([piece, piece.new_zeros(step - len(piece), *piece.shape[1:])])
+    whole = piece.new_empty(step * group.size(), *piece.shape[1:])
+    dist.all_gather_single(whole, piece.contiguous(), group=group)
+    return whole if len(whole) == rows else whole[:rows].clone()
+
+
+def _axes(weight: DTensor) -> tuple[str | None, ...]:
+    return weight.device_mesh.mesh_dim_names or (None,) * weight.device_mesh.ndim

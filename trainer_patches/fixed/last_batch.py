@@ -1,0 +1,56 @@
+"""Evaluation's last batch. Accelerate fills it with repeated rows, which then count in every loss and metric.
+
+Here each rank gets only its real rows. One that has none still makes the same calls, on a row that is not counted.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from accelerate.data_loader import BatchSamplerShard
+
+from neuron_hf.model.steering import overridden
+from neuron_hf.parallel import data_ranks
+
+
+class _WithoutRepeats(BatchSamplerShard):
+    def last_rows(self) -> list[int]:
+        """How many real rows each rank has in the last round."""
+        whole = self.batch_size * self.num_processes
+        left = len(self.batch_sampler.sampler) % whole or whole
+        return [min(max(left - rank * self.batch_size, 0), self.batch_size) for rank in range(self.num_processes)]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for count, batch in enumerate(super().__iter__(), 1):
+            yield batch[: max(1, self.last_rows()[self.process_index])] if count == len(self) else batch
+
+
+def drop_repeats(loader: Any) -> _WithoutRepeats | None:
+    """None if the loader repeats nothing, or is not one whose last round we know."""
+    shard: Any = getattr(loader, "batch_sampler", None)
+    if not isinstance(shard, BatchSamplerShard) or not hasattr(shard.batch_sampler, "sampler"):
+        return None
+    if shard.split_batches or shard.drop_last or not shard.even_batches or shard.batch_size is None:
+        return None
+    shard.__class__ = _WithoutRepeats
+    return shard
+
+
+def weighted_step(
+    trainer: Any, shard: _WithoutRepeats, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> tuple[Any, ...]:
+    """A prediction step whose loss, averaged over rows as Trainer does, gives that of the whole batch."""
+    if not trainer.accelerator.gradient_state.end_of_dataloader:
+        return original(*args, **kwargs)
+    rows, counts = shard.last_rows(), []
+    count_items = trainer._get_num_items_in_batch
+
+    def note_count(*args: Any) -> Any:
+        counts.append(count_items(*args))
+        return counts[-1]
+
+    with overridden(trainer, _get_num_items_in_batch=note_count), data_ranks.seen_as(speaking=sum(map(bool, rows))):
+        loss, *rest = original(*args, **kwargs)
+    if loss is not None and counts and counts[0] is not None and trainer.args.average_tokens_across_devices:
+        # It is this rank's share of the batch's loss, times the number of ranks.
+        loss = loss * sum(rows) / (len(rows) * max(1, rows[shard.process_index]))
+    return loss, *rest

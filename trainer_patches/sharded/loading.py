@@ -1,0 +1,171 @@
+"""Hands the layout of Accelerate's config to `from_pretrained` while a TRL trainer is constructed."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.utils import parse_flag_from_env
+from transformers.distributed import DistributedConfig
+
+from neuron_hf import log
+from neuron_hf.model.architecture import FAMILIES
+from neuron_hf.model.steering import overridden
+from neuron_hf.parallel import data_ranks
+from neuron_hf.trainer_patches.fixed import eligibility, roles
+
+# Once Transformers has sharded the model, Accelerate must see plain data parallelism.
+_ACCELERATE_OFF = {
+    "ACCELERATE_USE_FSDP": "false",
+    "FSDP_CPU_RAM_EFFICIENT_LOADING": "false",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "false",
+    "PARALLELISM_CONFIG_DP_REPLICATE_SIZE": "1",
+}
+
+
+@dataclass
+class _Request:
+    replicas: int
+    shards: int
+    peers: int
+    gathers_in_bf16: bool
+    widens_next_model: bool  # the first to load is the trained one
+
+    def __str__(self) -> str:
+        sizes = {"replicas": self.replicas, "FSDP2 shards": self.shards, "tensor-parallel ranks": self.peers}
+        return " x ".join(f"{size} {name}" for name, size in sizes.items() if size > 1)
+
+
+_request: _Request | None = None
+
+
+@contextmanager
+def at_load(cls: type, given: dict[str, Any]) -> Iterator[None]:
+    """`given` holds the arguments of the trainer's constructor."""
+    global _request
+    args, model = given["args"], given.get("model")
+    request = _read_request(given)
+    with ExitStack() as stack:
+        if request is not None:
+            log.announce(f"sharding over {request}")
+            stack.enter_context(patch.dict(os.environ, _ACCELERATE_OFF))
+            stack.enter_context(overridden(args, fsdp=None, fsdp_plugin_args=None, parallelism_config=None))
+            _request = request
+        peers = request.peers if request else _loaded_peers(model, args)
+        _count_groups_once(args, peers)
+        stack.enter_context(data_ranks.seen_as(peers=peers))
+        try:
+            yield
+        finally:
+            _request = None
+
+
+def create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    request = _request
+    if request is not None and not {"distributed_config", "tp_plan", "tp_size"} & kwargs.keys():
+        kwargs["device_map"] = None
+        kwargs["distributed_config"] = DistributedConfig(
+            dp_replicate_size=request.replicas,
+            fsdp_size=request.shards,
+            tp_size=request.peers,
+            fsdp_mixed_precision=request.gathers_in_bf16,
+        )
+        if request.widens_next_model:  # as Accelerate does with the weights that FSDP2 trains in mixed precision
+            kwargs["dtype"], request.widens_next_model = torch.float32, False
+    if "distributed_config" in kwargs and torch.distributed.is_initialized():
+        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # loading from several threads has hung on Trainium
+    return original(*args, **kwargs)
+
+
+def check_path(trainer: Any) -> None:
+    generates = roles.kind_of(trainer) in roles.GENERATING
+    if generates and roles.peers(trainer) > 1 and (reason := eligibility.refusal(trainer)):
+        raise ValueError(
+            f"Under tensor parallelism, {type(trainer).__name__} needs the fixed path, where a group's ranks sample "
+            f"alike. It cannot take that path: {reason}. Change that, or shard with FSDP2 alone."
+        )
+
+
+def _read_request(given: dict[str, Any]) -> _Request | None:
+    """None leaves the model to the user's own `distributed_config`, or to Accelerate."""
+    args, model = given["args"], given.get("model")
+    sizes = args.parallelism_config
+    if sizes is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        sizes = ParallelismConfig()
+    peers = sizes.tp_size if sizes else 1
+    plugin = None
+    if args.fsdp_plugin_args is not None or parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        plugin = FullyShardedDataParallelPlugin(**args.fsdp_plugin_args or {})
+    options = getattr(args, "model_init_kwargs", None) or {}
+    is_loaded_sharded = "distributed_config" in options or getattr(model, "_mesh_manager", None) is not None
+    if is_loaded_sharded or (plugin is None and peers == 1) or (sizes and sizes.cp_size * sizes.sp_size > 1):
+        return None
+    if obstacle := _obstacle(given, plugin, peers):
+        if peers > 1:
+            raise ValueError(f"Tensor parallelism cannot be set up: {obstacle}.")
+        return None
+    is_sized = sizes is not None and sizes.total_size > 1
+    replicas, shards = (sizes.dp_replicate_size, sizes.dp_shard_size) if is_sized else (1, args.world_size)
+    if replicas * shards * peers != args.world_size:
+        raise ValueError(
+            f"The layout has {replicas} x {shards} x {peers} ranks (replicas, shards, tensor-parallel), and the job "
+            f"has {args.world_size}. Make `parallelism_config` and `num_processes` agree."
+        )
+    is_mixed = args.mixed_precision == "bf16" and replicas * shards > 1
+    return _Request(replicas, shards, peers, is_mixed, is_mixed and given.get("peft_config") is None)
+
+
+def _obstacle(given: dict[str, Any], plugin: Any, peers: int) -> str | None:
+    model, options = given.get("model"), getattr(given["args"], "model_init_kwargs", None) or {}
+    if not isinstance(model, str):
+        return "the model is loaded already. Give the trainer its name or folder, or load it with `distributed_config`"
+    if plugin is not None and (option := eligibility.unusual_fsdp_option(plugin)):
+        return f"FSDP is set up with {option}. Remove that"
+    if plugin is not None and (plugin.reshard_after_forward is not True or plugin.mixed_precision_policy):
+        return "FSDP has its own precision or resharding policy. Remove that"
+    if isinstance(given.get("teacher_model"), Mapping):
+        return "ranks would call different teachers. Use one teacher"
+    if getattr(given.get("peft_config"), "modules_to_save", None):
+        return "`modules_to_save` cannot copy a sharded module. Remove it"
+    where = {name: options[name] for name in ("revision", "trust_remote_code", "token") if name in options}
+    config = transformers.AutoConfig.from_pretrained(model, **where)
+    if config.model_type not in FAMILIES - {"gpt2"} and peers == 1:
+        return f"`{config.model_type}` is left to Accelerate"
+    heads = getattr(config.get_text_config(), "num_key_value_heads", None) or peers
+    if heads % peers:
+        return f"{peers} ranks cannot share the model's {heads} key-value heads. Use a divisor of {heads}"
+    return None
+
+
+def _loaded_peers(model: Any, args: Any) -> int:
+    layout = (getattr(args, "model_init_kwargs", None) or {}).get("distributed_config")
+    if isinstance(model, str) and layout is not None:
+        return (DistributedConfig.from_dict(layout) if isinstance(layout, dict) else layout).tp_size
+    return getattr(model, "_tp_size", None) or 1
+
+
+def _count_groups_once(args: Any, peers: int) -> None:
+    """TRL has sized a round of generation as if every rank had rows of its own."""
+    if peers == 1 or not hasattr(args, "_generation_batch_was_given"):
+        return
+    rows = args.per_device_train_batch_size * (args.world_size // peers)
+    if args._generation_batch_was_given:
+        args.steps_per_generation = args.generation_batch_size // rows
+    else:
+        args.generation_batch_size = rows * args.steps_per_generation
+    evaluated = args.per_device_eval_batch_size * (args.world_size // peers) if args.eval_strategy != "no" else 0
+    in_evaluation = args.num_generations_eval or args.num_generations
+    for what, size, group in (
+        ("training", args.generation_batch_size, args.num_generations),
+        ("evaluation", evaluated, in_evaluation),
+    ):
+        if size % group:
+            raise ValueError(
+                f"Tensor-parallel ranks share their rows, so a round of generation in {what} has {size}, which "
+                f"groups of {group} do not divide. Raise the batch size, or lower `num_generations`."
+            )

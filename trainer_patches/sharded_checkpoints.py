@@ -1,0 +1,115 @@
+"""Save a sharded model as a plain one, and its optimizer so that any layout can resume from it.
+
+Why: Transformers refuses to checkpoint a model sharded at load, Accelerate's shards need consolidating, and both gather
+on the device, which compiles at the first save.
+Remove when: Trainer saves and resumes every sharded model through a host group.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from neuron_hf.backend import DEVICE
+from neuron_hf.trainer_patches.patching import wrap
+
+
+def needed(module: ModuleType) -> bool:
+    return True
+
+
+def apply(module: ModuleType, undo: ExitStack) -> None:
+    wrap(module.Trainer, "__init__", _construct, undo)
+    wrap(module.Trainer, "save_model", _save_model, undo)
+    wrap(module.Trainer, "_save_optimizer_and_scheduler", _save_optimizer, undo)
+    wrap(module.Trainer, "_load_from_checkpoint", _load_weights, undo)
+    wrap(module.Trainer, "_load_best_model", _load_best_weights, undo)
+    wrap(module.Trainer, "_load_optimizer_and_scheduler", _load_optimizer, undo)
+
+
+def _is_sharded(trainer: Any) -> bool:
+    if trainer.args.device.type != DEVICE or trainer.args.world_size == 1:
+        return False
+    from neuron_hf.parallel import shards
+
+    return shards.is_sharded(trainer.model)
+
+
+def _construct(
+    original: Callable[..., None], trainer: Any, model: Any = None, args: Any = None, *a: Any, **kw: Any
+) -> None:
+    if (
+        not getattr(model, "is_distributed_loading_by_transformers", False)
+        or args is None
+        or args.device.type != DEVICE
+    ):
+        return original(trainer, model, args, *a, **kw)
+    only_model, args.save_only_model = args.save_only_model, True  # or it refuses what we provide
+    try:
+        original(trainer, model, args, *a, **kw)
+    finally:
+        args.save_only_model = only_model
+
+
+def _save_model(
+    original: Callable[..., None], trainer: Any, output_dir: str | None = None, _internal_call: bool = False
+) -> None:
+    if not _is_sharded(trainer):
+        return original(trainer, output_dir, _internal_call)
+    from neuron_hf.trainer_patches.sharded import saving
+
+    saving.save_plain_model(trainer, output_dir or trainer.args.output_dir)
+    if trainer.args.push_to_hub and not _internal_call:
+        trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
+
+
+def _save_optimizer(original: Callable[..., None], trainer: Any, output_dir: str) -> None:
+    if not _is_sharded(trainer):
+        return original(trainer, output_dir)
+    from transformers.trainer import SCHEDULER_NAME
+
+    from neuron_hf.parallel import checkpoint
+
+    checkpoint.save(trainer.model, _inner(trainer.optimizer), Path(output_dir))
+    if trainer.args.should_save:
+        torch.save(trainer.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+
+def _load_weights(original: Callable[..., None], trainer: Any, folder: str, model: Any = None) -> None:
+    if not _is_sharded(trainer):
+        return original(trainer, folder, model)
+    from neuron_hf.parallel import checkpoint
+
+    if checkpoint.exists(Path(folder)):
+        checkpoint.load_weights(trainer.model, Path(folder))
+    elif trainer.is_fsdp_enabled and any(Path(folder).glob("pytorch_model_fsdp*")):  # Accelerate's own format
+        original(trainer, folder, model)
+    else:
+        raise ValueError(
+            f"{folder} holds no shards to load: it was saved unsharded, or with `save_only_model`. To go on from its "
+            "weights with a new optimizer, give it as the model."
+        )
+
+
+def _load_best_weights(original: Callable[..., None], trainer: Any) -> None:
+    if not _is_sharded(trainer):
+        return original(trainer)
+    trainer._load_from_checkpoint(trainer.state.best_model_checkpoint)
+
+
+def _load_optimizer(original: Callable[..., None], trainer: Any, folder: str | None) -> None:
+    if folder is None or not any(Path(folder).glob("sharded-v*")):
+        return original(trainer, folder)
+    from transformers.trainer import SCHEDULER_NAME
+
+    from neuron_hf.parallel import checkpoint
+
+    checkpoint.load_optimizer(trainer.model, _inner(trainer.optimizer), Path(folder))
+    trainer.lr_scheduler.load_state_dict(torch.load(Path(folder, SCHEDULER_NAME), weights_only=True))
+
+
+def _inner(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)  # inside Accelerate's wrapper

@@ -1,0 +1,70 @@
+"""Under FSDP2 or tensor parallelism, have each rank of a TRL trainer read only its own shards of a named model.
+
+Why: Accelerate loads the whole model on the host first, leaves a teacher whole and a reference model as one unit, and
+has no tensor parallelism of its own. Transformers' `DistributedConfig` does all this at load, so it gets the layout.
+Remove when: TRL hands Accelerate's layout to `from_pretrained` itself.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from neuron_hf.backend import DEVICE
+from neuron_hf.trainer_patches.patching import own_class, wrap
+
+
+def needed(module: ModuleType) -> bool:
+    from transformers.distributed import DistributedConfig
+
+    return hasattr(DistributedConfig, "dp_replicate_size")  # older releases cannot take the layout
+
+
+def apply(module: ModuleType, undo: ExitStack) -> None:
+    if module.__name__ == "transformers.trainer":
+        wrap(module.Trainer, "_sync_replicated_trainable_parameters", _leave_unsharded_weights, undo)
+        wrap(module.Trainer, "training_step", _training_step, undo)
+    elif module.__name__.endswith("_config"):
+        wrap(own_class(module, "Config"), "__post_init__", _note_generation_batch, undo)
+    else:
+        wrap(module, "create_model_from_path", _create_model, undo)
+        wrap(own_class(module, "Trainer"), "__init__", _construct, undo)
+
+
+def _construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(original).bind_partial(trainer, *args, **kwargs).arguments
+    config = given.get("args")
+    if config is None or config.device.type != DEVICE or config.world_size == 1:
+        return original(trainer, *args, **kwargs)
+    from neuron_hf.trainer_patches.sharded import loading
+
+    with loading.at_load(type(trainer), given):
+        original(trainer, *args, **kwargs)
+    loading.check_path(trainer)
+
+
+def _create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from neuron_hf.trainer_patches.sharded import loading
+
+    return loading.create_model(original, *args, **kwargs)
+
+
+def _note_generation_batch(original: Callable[..., None], config: Any) -> None:
+    config._generation_batch_was_given = getattr(config, "generation_batch_size", None) is not None
+    original(config)
+
+
+def _leave_unsharded_weights(original: Callable[..., None], trainer: Any, model: Any) -> None:
+    if trainer.args.device.type != DEVICE or getattr(model.config.distributed_config, "ep_size", 1) > 1:
+        return original(trainer, model)
+    from neuron_hf.parallel.replicas import Replicas
+
+    trainer._neuron_replicas = Replicas(model)
+
+
+def _training_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    loss = original(trainer, *args, **kwargs)
+    if (replicas := vars(trainer).get("_neuron_replicas")) and trainer.accelerator.sync_gradients:
+        replicas.average_gradients()
+    return loss
