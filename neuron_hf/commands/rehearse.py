@@ -1,6 +1,7 @@
 """`neuron-hf rehearse [OPTIONS] SCRIPT.py|RECIPE ...`"""
 
 import argparse
+import signal
 from pathlib import Path
 
 from neuron_hf import jobs
@@ -37,7 +38,10 @@ def run(arguments: argparse.Namespace) -> int:
     if ranks is not None and not 1 <= ranks <= layout.MOST_RANKS:
         raise UsageError(f"--ranks must be from 1 to {layout.MOST_RANKS}, the cores of the emulated chip.")
 
-    report, folder = rehearsal.rehearse(job, steps, ranks or 1, arguments.instance, arguments.report)
+    try:
+        report, folder = rehearsal.rehearse(job, steps, ranks or 1, arguments.instance, arguments.report)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     if report is None:
         print(wording.printable(f"The job's output is in {folder / rehearsal.LOG}"))
         return 1

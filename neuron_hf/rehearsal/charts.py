@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from neuron_hf.rehearsal import wording
 from neuron_hf.rehearsal.report import Report, is_late
 
-WIDTH, HEIGHT = 520, 190
-LEFT, RIGHT, TOP, BOTTOM = 44, 510, 20, 166
+WIDTH, HEIGHT = 520, 160
+LEFT, RIGHT, TOP, BOTTOM = 44, 510, 20, 136
 MOST_BATCHES, MOST_LABELS = 48, 12
 
 
@@ -61,7 +61,8 @@ class Chart:
         return y
 
     def column(self, y: Callable[[float], float], x: float, width: float, value: float, style: str, hint: str) -> None:
-        self.boxes.append(Box(x - width / 2, y(value), width, BOTTOM - y(value), style, hint))
+        height = max(BOTTOM - y(value), 3) if value else 0  # a single late compile must show
+        self.boxes.append(Box(x - width / 2, BOTTOM - height, width, height, style, hint))
 
 
 def all_of(report: Report) -> list[Chart]:
@@ -88,7 +89,7 @@ def _compiles(report: Report) -> Chart:
         style = "late" if count and is_late(name, report["job"]["steps"]) else "main"
         chart.column(y, x, width, count, style, f"{name}: {wording.counted(count, 'program')}")
         if index % every == 0:
-            chart.labels += [Label(x, BOTTOM + 17, name), Label(x, y(count) - 5, f"{count:,}", style="value")]
+            chart.labels += [Label(x, BOTTOM + 17, name), Label(x, y(count) - 7, f"{count:,}", style=f"value {style}")]
     return chart
 
 
@@ -132,10 +133,11 @@ def _lengths(padding: dict[str, Any]) -> Chart:
         hint = f"{index * width + 1} to {(index + 1) * width} tokens: {count:,}"
         chart.column(y, LEFT + (index + 0.5) * width * scale, 0.86 * width * scale, count, "main", hint)
     chart.lines += [Line(LEFT + row * scale, TOP - 4, LEFT + row * scale, BOTTOM, "plan") for row in rows]
-    last = -100.0
-    for tick in [0, *(rows or [longest // 2, longest])]:
-        if (x := LEFT + tick * scale) - last > 30:
-            chart.labels.append(Label(last := x, BOTTOM + 17, f"{tick:,}"))
+    shown: list[int] = []
+    for tick in [*reversed(rows), 0, longest, longest // 2, longest // 4, 3 * longest // 4]:
+        if all(abs(tick - other) * scale > 36 for other in shown):
+            shown.append(tick)
+            chart.labels.append(Label(LEFT + tick * scale, BOTTOM + 17, f"{tick:,}", style="value" * (tick in rows)))
     return chart
 
 

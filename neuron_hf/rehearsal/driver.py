@@ -84,7 +84,6 @@ class Rehearsal(Driver):
         if self._first_late is not None:
             first_late = self._first_late
             recurring += findings.tally("sync", "fallback") - self._excused
-        is_stock = bool(lengths) and lengths.path == "stock"
         earlier = [collections.Counter(), *(totals for _, totals in self._marks)]
         return {
             "error": error and "".join(traceback.format_exception_only(error)).strip(),
@@ -102,7 +101,7 @@ class Rehearsal(Driver):
                 {"name": name, **{key: totals[key] - last[key] for key in totals}}
                 for (name, totals), last in zip(self._marks, earlier, strict=False)
             ],
-            "findings": findings.collect(programs, first_late, recurring, is_stock),
+            "findings": findings.collect(programs, first_late, recurring, lengths and lengths.path),
             "programs": [
                 _shown(program, cause) for program, cause in zip(programs, causes.since(programs, 0), strict=True)
             ],
@@ -113,6 +112,7 @@ class Rehearsal(Driver):
     def _before_optimizer(self, optimizer: Any, *_: Any) -> None:
         if self._memory.phase == memory.SET_UP:  # the script has a loop of its own, and this was its first pass
             self._memory.find_holders()
+            self._memory.phase = memory.PASSES
         self._memory.add_optimizer(optimizer)
         self._memory.enter(memory.OPTIMIZER)
 

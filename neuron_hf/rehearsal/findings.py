@@ -15,14 +15,15 @@ Tally = collections.Counter[Source]
 
 _ON_THE_HOST = "Keep the value on the device, and read it only when you log."
 _BY_VALUES = "The host waits to learn the result's size. Keep the shape with `torch.where(mask, x, 0)`."
+_BY_INDEX = "Keep the shape with `torch.where(mask, x, 0)`, and keep index tensors on the device."
 # By a word in the ledger's reason: what to call it, and the fix.
 _SYNCS = {
-    "item": ("reads a value, as .item() and `if` do", _ON_THE_HOST),
-    "download": ("copies to the host, as .cpu() and .tolist() do", _ON_THE_HOST),
+    "item": ("reads a value, as `.item()` and `if` do", _ON_THE_HOST),
+    "download": ("copies to the host, as `.cpu()` and `.tolist()` do", _ON_THE_HOST),
     "upload": ("copies to the device and waits", "Pass `non_blocking=True`, or make the tensor once, before training."),
     "through the host": (None, "Casts from or to 64 bits, and copies into a scalar, do this. Use int32 and float32."),
-    "aten::index": ("indexes by a mask or by a host tensor", f"{_BY_VALUES} Put indices on the device."),
-    "aten::_index_put": ("assigns by a mask or by a host tensor", f"{_BY_VALUES} Put indices on the device."),
+    "aten::index": ("indexes by a mask or by a host tensor", _BY_INDEX),
+    "aten::_index_put": ("assigns by a mask or by a host tensor", _BY_INDEX),
     "aten::nonzero": (None, _BY_VALUES),
     "aten::masked_select": (None, _BY_VALUES),
     "aten::repeat_interleave": (None, "Pass `output_size`."),
@@ -32,8 +33,10 @@ _FALLBACK = (
     "The device lacks this op, so its operands go to the CPU and back. Use other ops, or do it only when you log."
 )
 _ATTENTION = "Flash needs no mask (pad on the right), no dropout, and a length of 128, 256 or a multiple of 512."
+_NEEDS_A_MASK = "None: a prompt's prefill, a window shorter than the row, and attention dropout all need a mask."
 _PLANNED = "None needed: neuron-hf waits here on purpose."
-_ADAPTERS_OFF = "Unset NEURON_HF_DISABLE: the adapters keep a TRL trainer's bookkeeping on the host."
+_ADAPTERS_OFF = "This is stock library code. Unset NEURON_HF_DISABLE, and neuron-hf gives it fixed shapes."
+_FIXED_PATH = "This is library code: a TRL trainer with no step of its own avoids it, on the fixed path."
 
 
 def tally(*events: str) -> Tally:
@@ -42,12 +45,17 @@ def tally(*events: str) -> Tally:
     return collections.Counter({source._replace(times=0): source.times for source in sources})
 
 
-def collect(programs: Sequence[Program], first_late: int, sources: Tally, is_stock: bool) -> list[dict[str, Any]]:
+def collect(programs: Sequence[Program], first_late: int, sources: Tally, path: str | None) -> list[dict[str, Any]]:
     """`sources` are the events that recur: what happens only while a run settles costs nothing later."""
     found = [*_late_compiles(programs, first_late), *_waits(sources)]
     for finding in found:
-        if is_stock and finding["line"].startswith("trl/") and not finding["caller"]:
+        in_a_library = not (finding["yours"] or finding["planned"])
+        if in_a_library and path == "fixed" and finding["event"] == EVENTS[-1] and not finding["caller"]:
+            finding |= {"planned": True, "fix": _NEEDS_A_MASK}
+        elif in_a_library and path == "stock" and not finding["caller"]:
             finding["fix"] = _ADAPTERS_OFF
+        elif in_a_library and path == "bucketed" and finding["line"].startswith(("trl/", "transformers/")):
+            finding["fix"] = f"{finding['fix']} {_FIXED_PATH}" if finding["event"] != "sync" else _FIXED_PATH
     return sorted(found, key=order)
 
 

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from neuron_hf import backend, imports
 from neuron_hf.trainer_patches.patching import wrap
 
-SET_UP, FIRST_PASS, PASSES = "loading", "first pass", "forward and backward"
+SET_UP, FIRST_PASS, PASSES = "before training", "first pass", "forward and backward"
 OPTIMIZER, GENERATION, EVALUATION = "optimizer step", "generation", "evaluation"
 LARGEST = "largest shape"
 _REFUSAL = re.compile(r"allocate (\d+) MiB .* where (\d+) of")
@@ -36,7 +36,7 @@ class MemoryWatch:
         self._runners: weakref.WeakSet[Any] = weakref.WeakSet()  # of the static engine
         self._generating = self._in_backward = False
         self._last_live = 0
-        backend.watch_memory(self.sample)
+        backend.watch_memory(self._on_event)
         imports.when_imported("transformers.generation.utils", self._watch_generate)
         imports.when_imported("neuron_hf.generation.runner", lambda module: _enrol(module.Runner, self._runners))
 
@@ -49,7 +49,7 @@ class MemoryWatch:
                 tables = (vars(thing).get(name, {}) for name in ("_parameters", "_buffers"))
                 for weight in (one for table in tables for one in table.values() if _is_on_device(one)):
                     if weight not in self._weights and weight.requires_grad and weight.is_leaf:
-                        weight.register_hook(self._on_gradient)
+                        weight.register_hook(self._on_event)
                     self._weights[weight] = None
 
     def add_optimizer(self, optimizer: Any) -> None:
@@ -91,17 +91,18 @@ class MemoryWatch:
         ran_out = (PASSES if phase == FIRST_PASS else phase) if needed else None
         return {"phases": phases, "ran_out_in": ran_out, "refused_allocations": refusals}
 
-    def _on_gradient(self, gradient: torch.Tensor) -> None:
-        self.sample()
+    def _on_event(self, *_: Any) -> None:
+        if self.phase != SET_UP:  # when the holders are not known yet
+            self.sample()
 
     def _watch_generate(self, module: ModuleType) -> None:
         def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self.sample()
+            self._on_event()
             self._generating = True
             try:
                 return original(*args, **kwargs)
             finally:
-                self.sample()
+                self._on_event()
                 self._generating = False
 
         wrap(module.GenerationMixin, "generate", generate, ExitStack())

@@ -35,6 +35,10 @@ def assemble(
     notes = [*notes, *worst["notes"]]
     if memory["refused_allocations"] and not memory["ran_out_in"]:
         notes.append("The core ran out of memory, and the job went on with less. Its log says what it gave up.")
+    if steady and worst["run"]["trainer"] and not total["flash_attentions"] + total["plain_attentions"]:
+        notes.append(
+            "No attention went through SDPA, so none had the flash kernel. Eager attention and soft-caps do that."
+        )
     if not steady and not worst["error"]:
         notes.append(f"The job ended within {SETTLING_STEPS} steps, too soon to tell whether it compiles late.")
     return {

@@ -15,6 +15,7 @@ PARTS = {
     "kv_cache": "KV cache",
 }
 MOST_FINDINGS = 8
+_TIME_UNITS = ((3 * 3600, 3600, "h"), (180, 60, "min"), (1, 1, "s"), (0, 1e-3, "ms"))
 _LESS_MEMORY = {
     "activations": "Lower the batch size or `max_length`, accumulate gradients instead, and checkpoint activations.",
     "kv_cache": "Lower `max_completion_length`, or generate fewer rows at a time.",
@@ -33,7 +34,7 @@ def number(value: float, digits: int = 3) -> str:
 
 def span(seconds: Sequence[float]) -> str:
     low, high = seconds
-    unit, name = next((pair for pair in ((3600, "h"), (60, "min"), (1, "s")) if high >= 3 * pair[0]), (1e-3, "ms"))
+    unit, name = next((unit, name) for least, unit, name in _TIME_UNITS if high >= least)
     return f"{number(low / unit, 2)} to {number(high / unit, 2)} {name}"
 
 
@@ -101,7 +102,7 @@ def figures(report: Report) -> dict[str, tuple[str, str, bool]]:
         rows["CPU fallbacks"] = number(step["fallbacks"]), "a step", "fallback" in events
     if attentions:
         share = f"{total['plain_attentions'] / attentions:.0%}"
-        rows["non-flash attention"] = share, f"of {attentions:,} passes", total["plain_attentions"] > 0
+        rows["non-flash attention"] = share, f"of {attentions:,} passes", "non-flash attention" in events
     peak = f"{'over ' * bool(memory['ran_out_in'])}{size(memory['peak_bytes'])}"
     rows["peak memory"] = peak, f"of {size(memory['capacity_bytes'])} a core", not memory["fits"]
     if waste is not None:

@@ -57,16 +57,21 @@ class Run(NamedTuple):
     report: dict
     lines: dict
     files: list
+    page: str
 
 
-def rehearse(body, *options, marks=(), variables=None):
+def rehearse(body, *options, marks=(), variables=None, path="train.py"):
     scripts.fork_instead_of_spawning()
     os.environ.update(variables or {})
     with contextlib.redirect_stdout(io.StringIO()) as table:
-        status = commands.main(["rehearse", *options, scripts.write(body)])
+        status = commands.main(["rehearse", *options, scripts.write(body, path)])
     report = Path("rehearsal/report.json")
     stored = json.loads(report.read_text()) if report.exists() else None
-    return Run(status, table.getvalue(), stored, {mark: scripts.line_of(mark) for mark in marks}, os.listdir())
+    lines, page = (
+        {mark: scripts.line_of(mark, path) for mark in marks},
+        stored and report.with_suffix(".html").read_text(),
+    )
+    return Run(status, table.getvalue(), stored, lines, os.listdir(), page)
 
 
 def rehearsed(*args, env=processes.NEURON, may_fail=False, **kwargs):
