@@ -1,12 +1,12 @@
 """AWS's torch-neuronx behind the interface of `backend`. Its statistics are in beta, so any of them may be missing."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from neuron_hf.backend import DEVICE, Counters, Description, Program, Source
@@ -14,6 +14,7 @@ from neuron_hf.backend import DEVICE, Counters, Description, Program, Source
 PACKAGE = "torch_neuronx"
 DISTRIBUTIONS = ("torch-neuronx", "neuronx-cc", "nki")
 _METRICS_SWITCH = "TORCH_NEURONX_METRICS_ENABLED"
+_FLASH_GATES = {"forward": "_can_use_nki_flash_attention", "backward": "_can_use_nki_flash_attention_backward"}
 _CHIP_BY_GIB = {32: "trn1", 96: "trn2", 144: "trn3"}  # neuron-ls does not name the chip
 
 
@@ -93,12 +94,33 @@ def peak_memory() -> int | None:
         return None
 
 
-def compile_only() -> Callable[[], AbstractContextManager[None]] | None:
+def compile_only() -> Callable[[], contextlib.AbstractContextManager[None]] | None:
     """What opens a block in which programs are compiled and not run, or None if this release has no such thing."""
     try:
         return importlib.import_module(f"{PACKAGE}.compiler").compile_only
     except (ImportError, AttributeError):
         return None
+
+
+@contextlib.contextmanager
+def flash_answers() -> Iterator[dict[str, list[bool]]]:
+    """By direction, what torch-neuronx's own gates answer about the flash kernel while graphs are traced in the block.
+
+    They are private. Where they have moved, the lists stay empty.
+    """
+    answers: dict[str, list[bool]] = {direction: [] for direction in _FLASH_GATES}
+
+    def ask(gate: Callable[..., Any], noted: list[bool], *args: Any, **kwargs: Any) -> Any:
+        noted.append(bool(answer := gate(*args, **kwargs)))
+        return answer
+
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(ImportError, AttributeError):
+            module = importlib.import_module(f"{PACKAGE}.neuron_dynamo_backend.decompositions")
+            for direction, name in _FLASH_GATES.items():
+                undo.callback(setattr, module, name, gate := getattr(module, name))
+                setattr(module, name, functools.partial(ask, gate, answers[direction]))
+        yield answers
 
 
 def programs() -> list[Program]:

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from neuron_hf import settings
 from neuron_hf.backend import nki_ops
 from neuron_hf.head import vocabulary
+from neuron_hf.verify import record
 
 SETTING = "NEURON_HF_HEAD"
 
 
 def chosen_statistics() -> Callable[..., vocabulary.Statistics]:
-    """`vocabulary.statistics`, or the kernels' version of it if the user asked for that."""
-    value = settings.text(SETTING, "torch")
+    """`vocabulary.statistics`, or the kernels' version of it if the user asked for that or `verify` found it better."""
+    value = settings.text(SETTING) or ("nki" if record.head() == "nki" and not nki_ops.missing() else "torch")
     if value.lower() == "torch":
         return vocabulary.statistics
     if value.lower() != "nki":
