@@ -115,6 +115,7 @@ def _job(plan: Plan, cluster: Kubernetes) -> Manifest:
     }
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [143]}},  # it stopped with an evicted pod
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}},  # a refusal, which would repeat
     ]
     spec = {

@@ -101,6 +101,9 @@ def _interface_towards(host: str, port: int) -> str | None:
 def _launch(job: Job, config: dict[str, Any]) -> None:
     from accelerate.commands import launch
 
+    from neuron_hf.launch import agent
+
+    agent.install()
     with tempfile.NamedTemporaryFile("w", prefix="accelerate-", suffix=".json") as file:
         json.dump(config, file)
         file.flush()
