@@ -11,7 +11,10 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
+import torch.distributed as dist
+
 from neuron_hf.backend import DEVICE
+from neuron_hf.parallel import host_group
 from neuron_hf.trainer_patches.durable import resuming, saving, sigterm
 from neuron_hf.trainer_patches.patching import replace, wrap
 
@@ -25,17 +28,23 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
     match module.__name__:
         case "transformers.trainer_utils":
             wrap(module, "get_last_checkpoint", resuming.last_checkpoint, undo)
+            wrap(dist, "init_process_group", _start_groups, undo)  # `TrainingArguments` imports this module first
         case "accelerate.commands.launch":
             wrap(module, "_terminate_process_tree", sigterm.wait_for_save, undo)
         case "transformers.trainer":
-            if not hasattr(module.get_last_checkpoint, "__wrapped__"):
-                apply(importlib.import_module("transformers.trainer_utils"), undo)
             wrap(module.Trainer, "train", _train, undo)
             wrap(module.Trainer, "_run_epoch", resuming.run_epoch, undo)
             wrap(module.Trainer, "_save_checkpoint", saving.save, undo)
             wrap(module.Trainer, "_save", saving.save_weights, undo)
             wrap(module.Trainer, "_finalize_training", _finalize, undo)
             sigterm.apply(importlib.import_module("transformers.trainer_jit_checkpoint"), module.Trainer, undo)
+
+
+def _start_groups(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A Gloo group notices a dead rank once it exists. While it forms, it would wait for hours."""
+    original(*args, **kwargs)
+    if host_group.is_distributed() and f"{DEVICE}:{DEVICE}" in dist.get_backend_config():
+        host_group.group()
 
 
 def _train(original: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any = None, *a: Any, **kw: Any) -> Any:

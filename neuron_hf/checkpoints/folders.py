@@ -56,7 +56,8 @@ def whole(run: Path, *, needs_state: bool = True) -> Iterator[Path]:
 def is_of_another_loop(run: Path) -> bool:
     """Hand-written training loops name their folders as `Trainer` does, and never write its state."""
     folders = published(run)
-    if any((folder / name).exists() for folder in folders for name in (integrity.STATE, "training_args.bin")):
+    signs = (integrity.MANIFEST, integrity.STATE, "training_args.bin")
+    if any((folder / name).exists() for folder in folders for name in signs):
         return False
     return any(path.suffix not in _TEXT for folder in folders for path in folder.rglob("*"))
 

@@ -57,7 +57,7 @@ def every_moment(can_rename):
     return seen, sorted(os.listdir("out"))
 
 
-@pytest.mark.parametrize("can_rename", [True, False])
+@pytest.mark.parametrize("can_rename", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_no_moment_of_a_save_or_a_rotation_loses_the_last_checkpoint(can_rename):
     seen, left = processes.call(jobs.EAGER, every_moment, can_rename).value
     steps = [step for step, _ in seen]
