@@ -1,0 +1,1 @@
+"""Checks a machine's set-up. This process never imports torch, so the checks run when that is what is broken."""
