@@ -117,8 +117,6 @@ def _mapped(recipe: Recipe, dataset: Any) -> Any:
     checker.settle(source, names)
     if not (mapping := checker.columns):
         return dataset
-    if all(name == form for name, form in mapping.items()):
-        return dataset.select_columns(list(mapping))
     return dataset.map(
         lambda row, index: columns.apply(f"{source}, row {index + 1}", row, mapping),
         with_indices=True,

@@ -59,7 +59,7 @@ def build_trainer(recipe: Recipe, parsed: Parsed, train: Any, test: Any = None, 
     options["quantization_config"] = trl.get_quantization_config(parsed.model)
     if recipe.trainer == "grpo" and "reward_funcs" not in extra:
         reward_model = parsed.script.reward_model_name_or_path
-        functions = [_reward(name) for name in parsed.script.reward_funcs or []]
+        functions = [reward_function(name) for name in parsed.script.reward_funcs or []]
         options["reward_funcs"] = [reward_model, *functions] if reward_model else functions
     return getattr(trl, f"{recipe.trainer.upper()}Trainer")(**options | extra)
 
@@ -72,7 +72,7 @@ def _check_choices(parser: Any, recipe: Recipe) -> None:
             raise unknown(recipe.name, action.dest, value, map(str, action.choices))
 
 
-def _reward(name: str) -> Any:
+def reward_function(name: str) -> Any:
     """The names that `trl grpo` takes: one of TRL's own, or an import path from the working folder."""
     module, _, function = name.rpartition(".")
     if name == "get_soft_overlong_punishment":

@@ -113,6 +113,8 @@ class _Builder:
                     raise UsageError(f"{self._place(extra)}: a second document begins here; remove the `---`")
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
+            if "nesting depth" in str(error.problem):  # libyaml reads ahead, and meets its own limit first
+                raise UsageError(f"{self.source}:{line}: nested deeper than {MAX_DEPTH} levels") from None
             began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
             hint = "; use spaces, not tabs" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
             raise UsageError(f"{self.source}:{line}: {error.problem}{began}{hint}") from None

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from neuron_hf.errors import UsageError
-from neuron_hf.recipes import catalog, export
+from neuron_hf.recipes import catalog, export, rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         data.write(recipe, arguments.data)
     elif recipe.dataset_columns:
         print(f"note: TRL maps no columns, so `trl {recipe.trainer}` needs this with --data FOLDER", file=sys.stderr)
-    print(f"# For `trl {recipe.trainer} --config`, on {recipe.hardware}")
+    elif (name := recipe.arguments.get("dataset_name")) and rows.format_of(Path(name)) == "csv":
+        print("note: TRL guesses a CSV's types and reads only commas; --data FOLDER avoids that", file=sys.stderr)
+    print(f"# For `trl {recipe.trainer} --config`. The launch must supply the layout: {recipe.hardware}")
     print(export.as_yaml(export.trl_config(recipe, arguments.data)), end="")
     return 0

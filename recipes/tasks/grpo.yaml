@@ -16,7 +16,6 @@ learning_rate: 1.0e-6
 lr_scheduler_type: constant
 dtype: float32
 bf16: true
-gradient_checkpointing: true
 logging_steps: 1
 save_steps: 100
 save_total_limit: 2

@@ -2,8 +2,6 @@
 extends: sft
 dataset_name: wikimedia/wikipedia
 dataset_config: 20231101.simple
-dataset_columns:
-  text: text
 packing: true
 packing_strategy: wrapped
 learning_rate: 5.0e-5

@@ -10,7 +10,6 @@ warmup_steps: 0.03
 # bf16 arithmetic on fp32 weights: a bf16 weight would round most updates of this size away.
 dtype: float32
 bf16: true
-gradient_checkpointing: true
 logging_steps: 10
 save_steps: 500
 save_total_limit: 2

@@ -98,5 +98,5 @@ def launch(folder, name, overrides):
 
 
 def logged(output, key):
-    state = json.loads((output / f"checkpoint-{STEPS}" / "trainer_state.json").read_text())
+    state = json.loads((output / "trainer_state.json").read_text())
     return [log[key] for log in state["log_history"] if key in log]

@@ -1,7 +1,6 @@
 """Recipes trained in real processes, by `accelerate launch` and by TRL's commands."""
 
 import importlib.util
-import json
 import math
 import shutil
 
@@ -44,26 +43,26 @@ def test_a_shrunk_recipe_trains_and_saves(tmp_path, name):
     assert 0 < (new - old).norm() < 0.5 * old.norm()
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["llama-3-8b-sft-gsm8k", *(pytest.param(f"qwen3-0.6b-{x}", marks=pytest.mark.full) for x in ("dpo", "grpo"))],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["llama-3-8b-sft-gsm8k", "qwen3-0.6b-dpo", "smollm2-135m-grpo"])
 def test_trl_trains_a_printed_recipe_as_the_runner_does(tmp_path, name):
     recipe = catalog.resolve(name)
-    overrides = [*shrunk.shrink(name, tmp_path), "hardware=1-core"]
+    overrides = [*shrunk.shrink(name, tmp_path), "hardware.cores_per_node=1"]
     data = ["--data", "rows"] if recipe.dataset_columns else []
     printed = shrunk.command(tmp_path, "neuron-hf", "recipes", name, *overrides, "output_dir=by_trl", *data).stdout
     (tmp_path / "printed.yaml").write_text(printed)
     shrunk.command(tmp_path, "trl", recipe.trainer, "--config", "printed.yaml", "--nproc_per_node", 1, "--standalone")
     shrunk.launch(tmp_path, name, overrides)
     for key in ("loss", "grad_norm", "learning_rate"):
-        assert shrunk.logged(tmp_path / "by_trl", key) == pytest.approx(shrunk.logged(tmp_path / "out", key), abs=1e-6)
+        by_trl, ours = (shrunk.logged(tmp_path / out / f"checkpoint-{shrunk.STEPS}", key) for out in ("by_trl", "out"))
+        assert len(ours) == shrunk.STEPS
+        assert by_trl == pytest.approx(ours, rel=1e-6)
 
 
 @pytest.mark.full
 def test_one_command_starts_and_resumes_on_the_same_held_out_rows(tmp_path):
     name = "qwen3-0.6b-sft"
-    overrides = [*shrunk.shrink(name, tmp_path), "hardware=1-core", "resume_from_checkpoint=true"]
+    overrides = [*shrunk.shrink(name, tmp_path), "hardware.cores_per_node=1", "resume_from_checkpoint=true"]
     overrides += ["dataset_name=data/train.jsonl", "test_split_size=0.1", "eval_strategy=steps", "eval_steps=4"]
     assert "starting at step 0" in shrunk.launch(tmp_path, name, overrides).stderr
     unbroken = {key: shrunk.logged(tmp_path / "out", key) for key in ("loss", "eval_loss")}
@@ -78,10 +77,9 @@ def test_one_command_starts_and_resumes_on_the_same_held_out_rows(tmp_path):
 def test_smollm2_learns_in_full(tmp_path, trainer):
     name = f"smollm2-135m-{trainer}"
     assert "late compiles    0\n" in shrunk.launch(tmp_path, name, []).stderr
-    logs = json.loads((tmp_path / "outputs" / name / "trainer_state.json").read_text())["log_history"]
     if trainer == "sft":
-        first, last = (log["eval_loss"] for log in logs if "eval_loss" in log)
+        first, last = shrunk.logged(tmp_path / "outputs" / name, "eval_loss")
         assert last < first / 10
     else:
-        rewards = [log["reward"] for log in logs if "reward" in log]
+        rewards = shrunk.logged(tmp_path / "outputs" / name, "reward")
         assert sum(rewards[-3:]) > sum(rewards[:3])
