@@ -125,7 +125,8 @@ def _csv(path: Path, lines: Iterator[str]) -> Iterator[Row]:
     else:
         return
     delimiter = max(DELIMITERS, key=re.sub(r'"[^"]*"', "", first).count)
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in first  # if the header has none, a cell's leading space is part of its text
+    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     place, header = f"{path}:{skipped + 1}", list[str]()
     try:
         for cells in reader:

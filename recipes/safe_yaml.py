@@ -112,18 +112,27 @@ class _Builder:
                 if getattr(extra, "value", None) != "":
                     raise UsageError(f"{self._place(extra)}: a second document begins here; remove the `---`")
         except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            if "nesting depth" in str(error.problem):  # libyaml reads ahead, and meets its own limit first
-                raise UsageError(f"{self.source}:{line}: nested deeper than {MAX_DEPTH} levels") from None
-            began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-            hint = "; use spaces, not tabs" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
-            raise UsageError(f"{self.source}:{line}: {error.problem}{began}{hint}") from None
+            raise self._syntax_error(error, text) from None
         except yaml.reader.ReaderError as error:
             line = text.partition(chr(error.character))[0].count("\n") + 1
             raise UsageError(f"{self.source}:{line}: a control character; save the file as UTF-8 text") from None
         except (ValueError, OverflowError) as error:  # an escape such as \UFFFFFFFF gets past the scanner's checks
             raise error if isinstance(error, UsageError) else UsageError(f"{self.source}: {error}") from None
         return document
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> UsageError:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and meets its own limit first
+            return UsageError(f"{self.source}:{line}: nested deeper than {MAX_DEPTH} levels")
+        lines = text.split("\n")
+        written = "".join(lines[line - 1 : line])
+        began = error.context_mark.line + 1 if error.context_mark else line
+        hint = f" ({error.context} from line {began})" if began != line else ""
+        if "\t" in written:
+            hint += "; use spaces, not tabs"
+        elif ":\xa0" in text:
+            hint += "; the file has a no-break space after a colon, where YAML needs a plain one"
+        return UsageError(f"{self.source}:{line}: {error.problem} in {quote(written)}{hint}")
 
     def _place(self, event: Any) -> str:
         return f"{self.source}:{event.start_mark.line + 1}"

@@ -64,6 +64,11 @@ def test_the_way_a_file_is_saved_changes_nothing(name, text):
     assert [row for _, row in rows.read(Path(write(f"{name}.gz", gzip.compress(text.encode()))))] == ROWS
 
 
+def test_a_space_after_a_comma_is_text_unless_the_header_has_one_too():
+    assert load(write("a.csv", 'prompt, completion\na, "b, c"'))["train"][0]["completion"] == "b, c"
+    assert load(write("a.csv", "prompt,completion\na, b"))["train"][0]["completion"] == " b"
+
+
 def test_parquet_and_its_bad_row():
     datasets.Dataset.from_list(ROWS).to_parquet("a [1].parquet")
     assert load("a [1].parquet") == {"train": ROWS}
