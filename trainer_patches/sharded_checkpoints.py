@@ -35,6 +35,8 @@ def _is_sharded(trainer: Any) -> bool:
         return False
     from neuron_hf.parallel import shards
 
+    if trainer.is_fsdp_enabled:
+        return trainer.accelerator.is_fsdp2
     return shards.is_sharded(trainer.model)
 
 

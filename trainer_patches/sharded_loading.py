@@ -8,7 +8,7 @@ Remove when: TRL hands Accelerate's layout to `from_pretrained` itself.
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from neuron_hf.backend import DEVICE
@@ -30,6 +30,8 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
     else:
         wrap(module, "create_model_from_path", _create_model, undo)
         wrap(own_class(module, "Trainer"), "__init__", _construct, undo)
+        if hasattr(module, "hash_module"):
+            wrap(module, "hash_module", _hash_shards, undo)
 
 
 def _construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -48,6 +50,16 @@ def _create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     from neuron_hf.trainer_patches.sharded import loading
 
     return loading.create_model(original, *args, **kwargs)
+
+
+def _hash_shards(original: Callable[..., str], model: Any) -> str:
+    """The key of precomputed reference log-probs."""
+    from neuron_hf.parallel import host_group, shards
+
+    if not (host_group.is_distributed() and shards.is_sharded(model)):
+        return original(model)
+    own = {name: x.to_local() if hasattr(x, "to_local") else x for name, x in model.state_dict().items()}
+    return "".join(host_group.gather_objects(original(SimpleNamespace(state_dict=lambda: own))))
 
 
 def _note_generation_batch(original: Callable[..., None], config: Any) -> None:

@@ -14,7 +14,7 @@ from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
 
 from neuron_hf import log, settings
-from neuron_hf.parallel import host_group
+from neuron_hf.parallel import checkpoint, host_group, shards
 from neuron_hf.trainer_patches import registry
 from neuron_hf.trainer_patches.fixed import roles
 from neuron_hf.trainer_patches.fixed.host_accelerator import AmongDataRanks
@@ -105,6 +105,8 @@ class ServedGeneration(VLLMGeneration):
             tensors = export.adapter_factors(model)
         else:
             tensors = itertools.chain(self._iter_named_params(), export.persistent_buffers(core))
+        if self._sends_adapter or not self._trainer.is_fsdp_enabled:  # otherwise TRL gathers
+            tensors = _joined(tensors, model, self.accelerator.is_main_process)
         if self.accelerator.is_main_process:
             on_host = export.to_host(tensors, None if self._sends_adapter else self._link.settings.dtype)
         else:
@@ -151,6 +153,8 @@ class ServedGeneration(VLLMGeneration):
         obstacle = export.adapter_obstacle(model) or server.adapter_obstacle(export.adapter_rank(model))
         if obstacle is None:
             self._link.use_adapters(export.adapter_rank(model))
+        elif getattr(model, "is_distributed_loading_by_transformers", False):
+            raise ServerError(f"The adapter of a sharded model must go to the vLLM server as it is, but {obstacle}.")
         elif server.has_extension:
             log.announce(f"the adapter is merged into the weights for vLLM, which is slower: {obstacle}")
         else:
@@ -184,6 +188,12 @@ class ServedGeneration(VLLMGeneration):
             raise
         host_group.gather_objects((result, None))
         return result
+
+
+def _joined(tensors: export.Named, model: Any, keeps: bool) -> export.Named:
+    if not (host_group.is_distributed() and shards.is_sharded(model)):
+        return tensors
+    return iter(checkpoint.on_host(dict(tensors), keeps).items())
 
 
 def _folder(output_dir: str) -> Path:

@@ -71,7 +71,7 @@ def adapter_obstacle(model: Any) -> str | None:
             return "it is a variant of LoRA, such as DoRA"
         if layer not in decoder or not isinstance(layer.get_base_layer(), nn.Linear):
             return f"it adapts {name}, which is not a linear layer of the decoder"
-    factors = {id(tensor) for _, tensor in _factors(model)}
+    factors = {id(tensor) for _, tensor in adapter_factors(model)}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and id(parameter) not in factors:
             return f"it also trains {name}"
@@ -80,12 +80,6 @@ def adapter_obstacle(model: Any) -> str | None:
 
 def adapter_rank(model: Any) -> int:
     return max(layer.r[model.active_adapter] for layer in _lora_layers(model).values())
-
-
-def adapter_factors(model: Any) -> Named:
-    """Under FSDP this gathers, so every rank must run it."""
-    for name, tensor in _factors(model):
-        yield name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def as_adapter(model: Any, factors: dict[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -99,7 +93,7 @@ def as_adapter(model: Any, factors: dict[str, torch.Tensor]) -> tuple[dict[str, 
     return tensors, {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(layers)}
 
 
-def _factors(model: Any) -> Named:
+def adapter_factors(model: Any) -> Named:
     for name, layer in _lora_layers(model).items():
         for factor in ("lora_A", "lora_B"):
             yield f"base_model.model.{name}.{factor}.weight", getattr(layer, factor)[model.active_adapter].weight

@@ -162,9 +162,9 @@ def train(cell, layout, resume=None, **options):
     return result, getattr(trainer, "sampled", None)
 
 
-def errors(cell, layout, **options):
+def errors(cell, layout, by_accelerate=True, **options):
     """Against stock TRL in one CPU process, with each rank's record and all their output."""
-    ranks, output = on_ranks(layout.ranks, layout.variables, train, cell, layout, **options)
+    ranks, output = on_ranks(layout.ranks, layout.variables if by_accelerate else {}, train, cell, layout, **options)
     stock, _ = processes.call(processes.CPU, train, cell, Layout(), **options).value
     found = parity.errors_against(ranks[0][0], stock)
     return found, parity.metric_errors(ranks[0][0], stock), ranks, output

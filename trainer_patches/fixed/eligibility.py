@@ -15,7 +15,13 @@ HARMLESS_OVERRIDES = frozenset(
     | {"_get_train_sampler", "_get_eval_sampler"}
 )
 # The private methods of Trainer through which we hold tensors on the host.
-SEAMS = ("_prepare_input", "_get_dataloader", "get_batch_samples", "_maybe_log_save_evaluate")
+SEAMS = (
+    "_prepare_input",
+    "_get_dataloader",
+    "get_batch_samples",
+    "_get_num_items_in_batch",
+    "_maybe_log_save_evaluate",
+)
 
 
 def refusal(trainer: Any) -> str | None:

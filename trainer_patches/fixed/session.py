@@ -13,7 +13,7 @@ from neuron_hf.backend.transfer import download
 from neuron_hf.model.steering import overridden
 from neuron_hf.parallel import data_ranks, fsdp, host_group, lockstep
 from neuron_hf.report.summary import SETTLING_STEPS
-from neuron_hf.trainer_patches.fixed import eligibility, last_batch, planning, roles, routing
+from neuron_hf.trainer_patches.fixed import eligibility, evaluation, planning, roles, routing
 from neuron_hf.trainer_patches.fixed.boundary import Boundary
 from neuron_hf.trainer_patches.fixed.warm_up import warm_up
 
@@ -46,6 +46,7 @@ def entered(trainer: Any) -> Iterator[None]:
         "prediction_step": _prediction_step,
         "evaluation_loop": _evaluation_loop,
         "get_batch_samples": _get_batch_samples,
+        "_get_num_items_in_batch": _count_items,
         "_get_dataloader": _get_dataloader,
         "_maybe_log_save_evaluate": _maybe_log,
     }
@@ -121,10 +122,10 @@ def _evaluation_loop(boundary: Boundary, original: Callable[..., Any], loader: A
             boundary.evaluation = phase
         elif phase.batches.shapes:
             planned.include(phase.batches.shapes[-1])
-    shard = None if roles.kind_of(trainer) in roles.GENERATING else last_batch.drop_repeats(loader)
+    shard = None if roles.kind_of(trainer) in roles.GENERATING else evaluation.drop_repeats(loader)
     if shard is None:
         return original(loader, *args, **kwargs)
-    step = partial(last_batch.weighted_step, trainer, shard, trainer.prediction_step)
+    step = partial(evaluation.weighted_step, trainer, shard, trainer.prediction_step)
     with overridden(trainer, prediction_step=step), data_ranks.seen_as(is_ragged=True):
         return original(loader, *args, **kwargs)
 
@@ -132,6 +133,10 @@ def _evaluation_loop(boundary: Boundary, original: Callable[..., Any], loader: A
 def _get_batch_samples(boundary: Boundary, original: Callable[..., Any], batches: Any, count: int, device: Any) -> Any:
     with boundary.host_accelerator():
         return original(batches, count, HOST)
+
+
+def _count_items(boundary: Boundary, original: Callable[..., Any], batches: Any, device: Any) -> Any:
+    return original(batches, HOST)
 
 
 def _get_dataloader(boundary: Boundary, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -34,7 +33,7 @@ class _Request:
     shards: int
     peers: int
     gathers_in_bf16: bool
-    widens_next_model: bool  # the first to load is the trained one
+    trains_in_fp32: bool
 
     def __str__(self) -> str:
         sizes = {"replicas": self.replicas, "FSDP2 shards": self.shards, "tensor-parallel ranks": self.peers}
@@ -42,18 +41,19 @@ class _Request:
 
 
 _request: _Request | None = None
+_trained_model_is_loaded = False  # it is the first that a trainer loads
 
 
 @contextmanager
 def at_load(cls: type, given: dict[str, Any]) -> Iterator[None]:
     """`given` holds the arguments of the trainer's constructor."""
-    global _request
+    global _request, _trained_model_is_loaded
     args, model = given["args"], given.get("model")
-    request = _read_request(given)
+    request, _trained_model_is_loaded = _read_request(given), not isinstance(model, str)
     with ExitStack() as stack:
         if request is not None:
             log.announce(f"sharding over {request}")
-            stack.enter_context(patch.dict(os.environ, _ACCELERATE_OFF))
+            stack.enter_context(_variables(_ACCELERATE_OFF))
             stack.enter_context(overridden(args, fsdp=None, fsdp_plugin_args=None, parallelism_config=None))
             _request = request
         peers = request.peers if request else _loaded_peers(model, args)
@@ -66,7 +66,8 @@ def at_load(cls: type, given: dict[str, Any]) -> Iterator[None]:
 
 
 def create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    request = _request
+    global _trained_model_is_loaded
+    request, is_trained, _trained_model_is_loaded = _request, not _trained_model_is_loaded, True
     if request is not None and not {"distributed_config", "tp_plan", "tp_size"} & kwargs.keys():
         kwargs["device_map"] = None
         kwargs["distributed_config"] = DistributedConfig(
@@ -75,11 +76,24 @@ def create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
             tp_size=request.peers,
             fsdp_mixed_precision=request.gathers_in_bf16,
         )
-        if request.widens_next_model:  # as Accelerate does with the weights that FSDP2 trains in mixed precision
-            kwargs["dtype"], request.widens_next_model = torch.float32, False
+        if is_trained and request.trains_in_fp32:  # as Accelerate has it under mixed precision
+            kwargs["dtype"] = torch.float32
     if "distributed_config" in kwargs and torch.distributed.is_initialized():
         os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # loading from several threads has hung on Trainium
-    return original(*args, **kwargs)
+    # Accelerate sends the first rank's weights to the others for the trained model only.
+    with _variables({} if is_trained else {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}):
+        return original(*args, **kwargs)
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Only those that are set are changed."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update({name: values[name] for name in before})
+    try:
+        yield
+    finally:
+        os.environ.update(before)
 
 
 def check_path(trainer: Any) -> None:

@@ -1,6 +1,7 @@
-"""Evaluation's last batch. Accelerate fills it with repeated rows, which then count in every loss and metric.
+"""Evaluation on several ranks, with the result of one process.
 
-Here each rank gets only its real rows. One that has none still makes the same calls, on a row that is not counted.
+Accelerate fills the last batch with repeated rows, which then count in every loss and metric. Here each rank gets only
+its real rows. One that has none still makes the same calls, on a row that is not counted.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,6 +11,8 @@ from accelerate.data_loader import BatchSamplerShard
 
 from neuron_hf.model.steering import overridden
 from neuron_hf.parallel import data_ranks
+from neuron_hf.scoring.scorer import IGNORED
+from neuron_hf.trainer_patches.fixed import roles
 
 
 class _WithoutRepeats(BatchSamplerShard):
@@ -36,21 +39,24 @@ def drop_repeats(loader: Any) -> _WithoutRepeats | None:
 
 
 def weighted_step(
-    trainer: Any, shard: _WithoutRepeats, original: Callable[..., Any], *args: Any, **kwargs: Any
+    trainer: Any, shard: _WithoutRepeats, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any
 ) -> tuple[Any, ...]:
     """A prediction step whose loss, averaged over rows as Trainer does, gives that of the whole batch."""
-    if not trainer.accelerator.gradient_state.end_of_dataloader:
-        return original(*args, **kwargs)
-    rows, counts = shard.last_rows(), []
-    count_items = trainer._get_num_items_in_batch
+    is_last = trainer.accelerator.gradient_state.end_of_dataloader
+    rows = shard.last_rows() if is_last else [shard.batch_size] * shard.num_processes
+    count_items, counts = trainer._get_num_items_in_batch, []
 
     def note_count(*args: Any) -> Any:
         counts.append(count_items(*args))
         return counts[-1]
 
     with overridden(trainer, _get_num_items_in_batch=note_count), data_ranks.seen_as(speaking=sum(map(bool, rows))):
-        loss, *rest = original(*args, **kwargs)
-    if loss is not None and counts and counts[0] is not None and trainer.args.average_tokens_across_devices:
-        # It is this rank's share of the batch's loss, times the number of ranks.
-        loss = loss * sum(rows) / (len(rows) * max(1, rows[shard.process_index]))
-    return loss, *rest
+        loss, *rest = original(model, inputs, *args, **kw)
+        if roles.kind_of(trainer) != "sft" or loss is None:  # the others take a mean over rows
+            return loss, *rest
+        if counts and counts[0] is not None and trainer.args.average_tokens_across_devices:
+            share = 1 / len(rows)  # it is divided by all ranks' tokens already, and multiplied by the ranks
+        else:
+            tokens = int((inputs.get("shift_labels", inputs["labels"][:, 1:]) != IGNORED).sum())
+            share = tokens / max(1, sum(data_ranks.gather_objects(tokens)))
+    return loss * share * sum(rows) / max(1, rows[shard.process_index]), *rest

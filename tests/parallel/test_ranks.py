@@ -1,0 +1,126 @@
+"""Ranks that must wait for each other, agree, or be refused."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from tests.matrix.cell import Cell
+from tests.parallel import jobs
+from tests.parallel.jobs import Layout
+from tests.parallel.test_layouts import loaded_by_the_script
+from tests.support import processes, tiny
+
+
+def load(layout, family="qwen3", **sizes):
+    from transformers.distributed import DistributedConfig
+
+    folder, stock = f"model-{os.environ['RANK']}", tiny.make_model(family, **sizes).eval()
+    stock.save_pretrained(folder)
+    config = DistributedConfig(fsdp_size=layout.shards, tp_size=layout.peers)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config), stock
+
+
+def generate_unevenly(layout):
+    """The first group stops after 2 tokens. The other goes on, with a prompt that outgrows its first plan."""
+    model, stock = load(layout, "llama", vocab_size=203)
+    is_first = dist.get_rank() < layout.peers
+    results = []
+    for length, tokens in ((5, 2), (5, 2) if is_first else (300, 40)):
+        ids = (5 + torch.arange(length) * 7 % 190)[None]
+        options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": tokens, "do_sample": False}
+        results.append((model.generate(ids, **options).tolist(), stock.generate(ids, **options).tolist()))
+    torch.manual_seed(dist.get_rank())
+    sampled = model.generate(ids[:, :5], attention_mask=torch.ones(1, 5), max_new_tokens=12, do_sample=True)
+    return results, sampled.tolist()
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(shards=2), pytest.param(Layout(shards=2, peers=2), marks=pytest.mark.full)], ids=str
+)
+def test_a_rank_whose_generation_ends_early_hangs_nothing(layout):
+    ranks, output = jobs.on_ranks(layout.ranks, {}, generate_unevenly, layout)
+    assert "stock `generate`" not in output
+    assert all(ours == stock for results, _ in ranks for ours, stock in results)
+    samples = [sampled for _, sampled in ranks]
+    assert samples[0] != samples[-1]
+    assert samples[0] == samples[layout.peers - 1]
+
+
+def score(model, lengths):
+    """For each length, the order of this rank's meetings on the host and FSDP2's gathers."""
+    from neuron_hf.parallel import host_group, lockstep
+    from neuron_hf.scoring.scorer import Batch, HeadOptions, Scorer
+
+    scorer, events, runs = Scorer(model), [], []
+    for owner, name in ((host_group, "barrier"), (dist, "all_gather_single"), (dist, "reduce_scatter_single")):
+
+        def noted(*args, original=getattr(owner, name), name=name, **kwargs):  # noqa: B008
+            events.append("meet" if name == "barrier" else "collective")
+            return original(*args, **kwargs)
+
+        setattr(owner, name, noted)
+    for length in lengths:
+        ids = torch.full((1, length), 5)
+        scorer.token_scores(Batch(ids, torch.ones_like(ids)), ids[:, 1:], HeadOptions())["log_probs"].sum().backward()
+        lockstep.release()
+        runs.append(events[:])
+        events.clear()
+    return runs
+
+
+def grow_on_one_rank():
+    model, _ = load(Layout(shards=2), layers=1)
+    return score(model.train(), [20, 20, 400 if dist.get_rank() else 20])
+
+
+def test_all_ranks_meet_before_each_collective_while_one_compiles():
+    for first, settled, grown in jobs.on_ranks(2, {}, grow_on_one_rank).value:
+        assert set(settled) == {"collective"}
+        assert first == grown == ["meet", "collective"] * len(settled)
+
+
+def disagree():
+    model, _ = load(Layout(peers=2), layers=1)
+    with pytest.raises(RuntimeError, match="different batches"):
+        score(model, [20 + dist.get_rank()])
+    return True
+
+
+def test_peers_with_different_batches_stop():
+    assert jobs.on_ranks(2, {}, disagree).value == [True, True]
+
+
+def refusal(cell, layout):
+    with pytest.raises(ValueError) as raised:
+        jobs.build(cell, layout)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        (Cell("SFT", model={"num_key_value_heads": 1}), "cannot share the model's 1 key-value heads"),
+        (Cell("SFT", customise=loaded_by_the_script), "Give the trainer its name or folder"),
+        (Cell("GRPO", config={"num_generations": 16, "eval_strategy": "no"}), "groups of 16 do not divide"),
+    ],
+    ids=["heads", "loaded", "groups"],
+)
+def test_a_layout_that_cannot_work_is_refused_before_loading(cell, words):
+    layout = Layout(peers=2)
+    assert all(words in message for message in jobs.on_ranks(2, layout.variables, refusal, cell, layout).value)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [Layout(shards=2), Layout(peers=2)], ids=str)
+def test_bf16_errs_at_most_twice_as_much_as_stock(layout):
+    from tests.matrix import parity
+
+    cell = Cell("SFT", config={"bf16": True})
+    ours, _ = jobs.on_ranks(2, layout.variables, jobs.train, cell, layout).value[0]
+    stock, exact = (processes.call(processes.CPU, jobs.train, one, Layout()).value[0] for one in (cell, Cell("SFT")))
+    mine, theirs = (parity.errors_against(run, exact) for run in (ours, stock))
+    assert ours.late_compiles == 0
+    assert all(mine[name] <= parity.BF16_LIMIT * theirs[name] for name in ("gradients", "weights")), (mine, theirs)
