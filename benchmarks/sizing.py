@@ -21,6 +21,7 @@ LENGTH, PROMPT_TOKENS = 256, 96
 DIMENSIONS = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "vocab_size": 2048, "layers": 3}
 LORA = ("use_peft=true", "lora_target_modules=[q_proj, v_proj, up_proj]", "dtype=bfloat16")
 EXPERTS = {"num_experts": 8, "moe_intermediate_size": 128}
+MANY_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 256}
 GROUPS = ("num_generations=4", "per_device_train_batch_size=4", "max_completion_length=20", "beta=0.1")
 SHARDED = ("hardware=2-cores", "hardware.dp_shard=all")
 _PRINT_SIZING = """
@@ -41,11 +42,17 @@ CASES = {
     "Qwen3, fp32 with bf16 autocast": Case("qwen3"),
     "Llama, tied, LoRA on bf16, no checkpointing": Case("llama", (*LORA, "gradient_checkpointing=false")),
     "Qwen3-MoE": Case("qwen3_moe", dimensions=EXPERTS),
+    "Mistral, a window that needs plain attention": Case("mistral", dimensions=MANY_HEADS),
     "Qwen3, DPO": Case("qwen3", trainer="dpo"),
     "Qwen3, GRPO with a reference": Case("qwen3", GROUPS, trainer="grpo"),
+    "Qwen3, GRPO with its peak in generation": Case(
+        "qwen3", (*GROUPS, "gradient_accumulation_steps=12"), MANY_HEADS, "grpo"
+    ),
+    "GPT-NeoX, bucketed path": Case("gpt_neox"),
     "Qwen3, DP 2": Case("qwen3", ("hardware=2-cores",)),
     "Qwen3, FSDP 2": Case("qwen3", SHARDED),
     "Qwen3, TP 2": Case("qwen3", (*SHARDED, "hardware.tp=2")),
+    "Llama, LoRA, FSDP 2 x TP 2": Case("llama", (*LORA, "hardware=4-cores-fsdp", "hardware.tp=2")),
 }
 
 

@@ -15,7 +15,7 @@ import torch._dynamo  # before `compiler`, which its import hook loads
 import torch.fx.experimental._config
 
 from neuron_hf.backend import DEVICE
-from neuron_hf.backend.emulator import compiler, rules
+from neuron_hf.backend.emulator import calls, compiler, costs, rules
 from neuron_hf.backend.emulator.hollow_memory import Memory
 from neuron_hf.backend.emulator.native import untraced
 
@@ -77,7 +77,10 @@ class _Device:
                 if out.shape != result.layout[1]:
                     self.resize(out, result.layout[1])
             return tuple(outs) if len(outs) > 1 else outs[0]
-        return self._make(known[key], {place: tensor.untyped_storage() for place, tensor in enumerate(inputs)})
+        results = self._make(known[key], {place: tensor.untyped_storage() for place, tensor in enumerate(inputs)})
+        if name in (costs.ATTENTION, costs.ATTENTION_BACKWARD):
+            self._memory.borrow(_attention_scratch(name, schema, args, kwargs))
+        return results
 
     def launch(self, run: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
         """A graph runs op by op once. From then on it is one op that needs scratch memory."""
@@ -86,7 +89,7 @@ class _Device:
             weak = [weakref.ref(each.untyped_storage()) for each in _tensors(inputs)]
             with self._memory.scratch() as scratch:
                 outputs = run(graph, inputs)
-            self._graphs[graph] = scratch, _describe(outputs, [each() for each in weak])
+            self._graphs[graph] = scratch.nbytes, _describe(outputs, [each() for each in weak])
             return outputs
         scratch, results = self._graphs[graph]
         self._memory.borrow(scratch)
@@ -129,6 +132,14 @@ def _convert(on_device: Callable[..., Any], tensor: torch.Tensor, **options: Any
     if tensor.device.type == (options.get("device") or tensor.device).type:
         return on_device(tensor, **options)
     return torch.ops.aten._to_copy.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, tensor, **options)
+
+
+def _attention_scratch(name: str, schema: torch.FunctionSchema, args: Any, kwargs: Any) -> int:
+    """What the emulator charges where the flash kernel would decline."""
+    given = {each.name: each.default_value for each in schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    operands = _map(lambda value: calls.operand_of(value) if isinstance(value, torch.Tensor) else value, given)
+    return costs.scratch_bytes(calls.Call(f"aten::{name}", name, operands, []))
 
 
 def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:

@@ -26,6 +26,7 @@ def join(ranks: int, local_ranks: int) -> None:
     c10d._new_process_group_helper = functools.partial(_always_fake, c10d._new_process_group_helper)
     dist.init_process_group(f"cpu:{_BACKEND},{DEVICE}:{_BACKEND}", rank=0, world_size=ranks, store=dist.HashStore())
     dist._verify_params_across_processes = lambda *_: None  # DDP's check reads what a collective returns
+    dist.broadcast_object_list = functools.partial(_echo, [])
     _skip_collectives()
 
 
@@ -36,6 +37,14 @@ def _create(options: Any, extras: Any) -> Any:
 def _always_fake(make: Callable[..., Any], size: int, rank: int, ranks: Any, _: str, *args: Any, **kwargs: Any) -> Any:
     """A Gloo group for host data would wait for the other ranks. A fake one gives each of them this rank's values."""
     return make(size, rank, ranks, dist.Backend(f"cpu:{_BACKEND},{DEVICE}:{_BACKEND}"), *args, **kwargs)
+
+
+def _echo(last_sent: list[Any], values: list[Any], src: int | None = None, *_: Any, **options: Any) -> None:
+    """Another rank is taken to send what this one sent last."""
+    if src or options.get("group_src"):
+        values[:] = last_sent
+    else:
+        last_sent[:] = values
 
 
 @functools.cache  # which keeps the registrations alive

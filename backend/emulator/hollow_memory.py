@@ -70,10 +70,9 @@ class Memory:
         finally:
             self._scratch = None
 
-    def borrow(self, scratch: Scratch) -> None:
-        if self.live + scratch.nbytes > self.peak.nbytes:
-            self._hold(0, scratch.nbytes)
-            self._release(0)
+    def borrow(self, nbytes: int) -> None:
+        self._hold(0, nbytes)
+        self._release(0)
 
     def name(self, tensors: Iterable[torch.Tensor], part: str) -> None:
         """Say what these tensors turned out to be. It holds for a peak that has passed, too."""

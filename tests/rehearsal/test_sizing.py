@@ -14,7 +14,7 @@ from neuron_hf.rehearsal import sizing
 from neuron_hf.rehearsal.sizing import results, worker
 from tests.support import processes
 
-DEFAULT_CASES = 3
+DEFAULT_CASES = 4
 CASES = [
     pytest.param(case, id=name, marks=[pytest.mark.full] * (index >= DEFAULT_CASES))
     for index, (name, case) in enumerate(benchmark.CASES.items())

@@ -13,7 +13,6 @@ from neuron_hf.rehearsal.sizing import results
 
 # A block is first named after the innermost of these that made it. The backward pass has none of them on its stack.
 _MAKERS = {
-    "neuron_hf/generation/runner.py:__init__": results.CACHE,
     "neuron_hf/generation/": results.GENERATION,
     "neuron_hf/head/": results.HEAD,
     "neuron_hf/scoring/": results.ACTIVATIONS,

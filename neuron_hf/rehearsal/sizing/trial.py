@@ -22,7 +22,9 @@ from neuron_hf.model.architecture import FAMILIES
 from neuron_hf.recipes import runner
 from neuron_hf.recipes.catalog import Recipe
 from neuron_hf.rehearsal.sizing import meter, stand_ins
-from neuron_hf.rehearsal.sizing.results import Trial
+from neuron_hf.rehearsal.sizing.results import CACHE, Trial
+from neuron_hf.trainer_patches.bucketed import steps
+from neuron_hf.trainer_patches.fixed import eligibility
 from neuron_hf.trainer_patches.patching import replace, wrap
 
 STEPS = 2  # the optimizer's state is there only from the second on
@@ -48,6 +50,7 @@ def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
         os.environ.update(_launch_variables(recipe, folder))
         hollow_group.join(recipe.hardware.cores, recipe.hardware.cores_per_node)
     _skip_loading(ExitStack())
+    replace(steps, "warm_up", lambda *_: None, ExitStack())  # the bucketed path's: many passes, none larger
 
     config = stand_ins.read_config(recipe.arguments["model_name_or_path"], recipe.model_config)
     parsed = runner.parse(_confined(recipe, stand_ins.write_model(config, folder / "model"), folder))
@@ -72,6 +75,8 @@ def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
         notes.append("vLLM generates on other cores, which are not sized")
     if hasattr(config, "vision_config") and not data.collator:
         notes.append("there are no images, which are sized only for SFT of Qwen2-VL")
+    if eligibility.refusal(trainer):
+        notes.append("no row is padded: on the bucketed path, which this job takes, a padding mask costs more")
     trainer.add_callback(meter.Meter(memory, trainer))
     trainer.train()
     settings["gradient_checkpointing"] = trainer.model.is_gradient_checkpointing
@@ -139,6 +144,7 @@ def _shorten_generation(memory: Memory, patches: ExitStack) -> None:
 
     def decode(original: Callable[..., Any], own: Any, slots: Any, contexts: list[int]) -> Any:
         if not hasattr(own, "has_decoded"):
+            memory.name(own._rows, CACHE)
             own.has_decoded = original(own, slots, contexts[:1])
         return [[0] * len(contexts)] * len(slots), None
 
