@@ -1,12 +1,11 @@
 """`neuron-hf run`: start a script or recipe on all the nodes of a job."""
 
 import argparse
-import sys
 from typing import Any
 
 from neuron_hf import log
 from neuron_hf.errors import UsageError
-from neuron_hf.launch import cluster, kubernetes, local, node, planning, slurm
+from neuron_hf.launch import cluster, kubernetes, local, node, planning, slurm, tools
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     scheduler: Any = target and (slurm if isinstance(target, cluster.Slurm) else kubernetes)
     if arguments.dry_run:
-        _say(scheduler.describe(plan, target) if target else job.text)
+        tools.show(scheduler.describe(plan, target) if target else job.text)
     elif target:
-        _say(f"{scheduler.submit(plan, target)}\n  folder  {job.folder}\n")
+        tools.show(f"{scheduler.submit(plan, target)}\n  folder  {job.folder}")
     else:
         log.announce(f"run {job.name}, in {job.folder}")
         local.start(job, arguments.node or 0, arguments.first_node or "")
@@ -66,10 +65,6 @@ def _check_place(arguments: argparse.Namespace, nodes: int) -> None:
     if arguments.node >= nodes:
         raise UsageError(f"--node counts from 0, so it must be below the job's {nodes} node(s). Set --nodes.")
     node.split_address(arguments.first_node)
-
-
-def _say(text: str) -> None:
-    sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # a path need not be UTF-8
 
 
 def _within(least: int, most: int) -> Any:

@@ -6,7 +6,7 @@ import os
 
 from neuron_hf import hardware
 from neuron_hf.errors import UsageError
-from neuron_hf.launch import cluster
+from neuron_hf.launch import cluster, tools
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
     if remembered is None:
         print("Jobs run on this machine.")
     else:
-        print(f"Jobs run on {remembered.kind}, as {cluster.path()} says:")
+        tools.show(f"Jobs run on {remembered.kind}, as {cluster.path()} says:")
         for name, value in dataclasses.asdict(remembered).items():
-            print(f"  {name:<10} {' '.join(value) if isinstance(value, list) else value}".rstrip())
+            tools.show(f"  {name:<10} {' '.join(value) if isinstance(value, list) else value}".rstrip())
     return 0
 
 

@@ -25,7 +25,7 @@ class _Agent(LocalElasticAgent):
         try:
             result = super().run(*args, **kwargs)
         except SignalException as stop:
-            if stop.sigval == signal.SIGTERM and self._store is not None:
+            if stop.sigval == signal.SIGTERM and self._worker_group.group_rank is not None:
                 self._exit_barrier()
                 self._any_signalled(True)
             raise

@@ -68,7 +68,8 @@ def _count_ranks(job: Job) -> int:
         )
     present = backend.describe().cores
     visible = cores.parse(os.environ.get(cores.VISIBLE, ""))
-    ranks = job.cores or len(visible) or present
+    claimed = os.environ.get("NEURON_RT_NUM_CORES", "").strip()
+    ranks = job.cores or len(visible) or (claimed.isdecimal() and int(claimed)) or present
     if ranks > present:
         raise UsageError(f"The job needs {ranks} cores a node, and {socket.gethostname()} has {present}. Use fewer.")
     return ranks

@@ -58,7 +58,7 @@ def plan(request: Request, cluster: Cluster | None) -> Plan:
     volume = cluster.folder if isinstance(cluster, Kubernetes) else None
     work = (_recipe if catalog.is_recipe(request.words[0]) else _script)(request, folder / "output", volume)
 
-    settings = _settings(settings, cluster, folder)
+    settings = {key: value for key, value in _settings(settings, cluster, folder).items() if key not in secrets}
     if (chosen := work.config.get("gpu_ids")) not in (None, "all"):
         settings[cores.VISIBLE] = str(chosen)  # as `accelerate launch` reads it
     visible = settings.get(cores.VISIBLE, "")
@@ -91,7 +91,8 @@ def plan(request: Request, cluster: Cluster | None) -> Plan:
 
 def _name(request: Request) -> str:
     if request.name is None:
-        stem = re.sub(r"[^a-z0-9]+", "-", Path(request.words[0]).stem.lower())[:28].strip("-") or "run"
+        stem = re.sub(r"\.(py|ya?ml)$", "", os.path.basename(request.words[0]).lower())
+        stem = re.sub(r"[^a-z0-9]+", "-", stem)[:28].strip("-") or "run"
         return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", request.name):
         raise UsageError(

@@ -1,6 +1,7 @@
-"""Calls a cluster's own command."""
+"""Calls a cluster's own command, and prints for the user."""
 
 import subprocess
+import sys
 from collections.abc import Mapping
 
 from neuron_hf.errors import UsageError
@@ -18,3 +19,9 @@ def call(command: list[str], text: str, secrets: Mapping[str, str]) -> str:
     if done.returncode:
         raise UsageError(f"{command[0]} failed: {variables.hide(done.stderr or done.stdout, secrets).strip()}")
     return done.stdout
+
+
+def show(text: str) -> None:
+    """A path may hold what the terminal's encoding cannot."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding))

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from neuron_hf.errors import UsageError
 
 _NEURON = re.compile(r"(NEURON|TORCH_NEURONX|NKI|FI|CCOM)_\w+|COLLECTIVE_BUCKETSIZE_IN_MB", re.ASCII)
 _CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{34}\b")
 _SHORTEST_CREDENTIAL = 8  # a shorter value would be found in any command by chance
 
 
@@ -25,11 +26,13 @@ def collect(requested: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
     return {name: value for name, value in neuron.items() if name not in secrets}, secrets
 
 
-def refuse_leaks(texts: Iterable[str], secrets: Mapping[str, str], place: str) -> None:
-    if name := _leaked(list(texts), secrets):
+def refuse_leaks(texts: list[str], secrets: Mapping[str, str], place: str) -> None:
+    if name := _leaked(texts, secrets):
         raise UsageError(
             f"The value of {name} is in {place}, where others could read it. Remove it: the job gets the variable."
         )
+    if any(_HUB_TOKEN.search(text) for text in texts):
+        raise UsageError(f"A Hub token is in {place}, where others could read it. Export it as HF_TOKEN instead.")
 
 
 def hide(text: str, secrets: Mapping[str, str]) -> str:

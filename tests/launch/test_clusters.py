@@ -40,6 +40,18 @@ def test_two_namespaces_train_one_job_as_two_nodes(stock_losses, monkeypatch):
     assert re.search(r"late compiles +0", Path("log").read_text())
 
 
+def test_slurm_warns_the_ranks_before_its_time_limit(monkeypatch):
+    monkeypatch.setenv("SECONDS_TO_SAVE", "3")
+    output, log = Path("runs/short/output"), Path("runs/short/slurm.log")
+    with machines.slurm() as call:
+        call(*jobs.NEURON_HF, "use", "slurm", "--folder=.", "--sbatch=--time=4")
+        options = ["--name=short", "--nodes=2", "--cores=1"]
+        call(*jobs.NEURON_HF, "run", *options, jobs.HERE / "report_rank.py", "--out={output}")
+        jobs.wait_until(lambda: not call("squeue", "-h"), log)
+        assert "ExitCode=143:0" in call("scontrol", "show", "job")  # and not killed at the limit
+    assert len(list(output.glob("saved-*"))) == 2, log.read_text()
+
+
 def test_slurm_runs_a_job_and_a_requeued_one_resumes(stock_losses, monkeypatch):
     monkeypatch.delenv("NEURON_HF_CACHE_DIR", raising=False)
     shared = Path("100%j 'shared' $(touch expanded)").absolute()

@@ -107,6 +107,13 @@ def test_a_users_recipe_arrives_whole(manifests, base):
     )
 
 
+def test_a_variable_that_is_asked_for_goes_in_the_secret_and_beats_our_default(manifests, monkeypatch):
+    monkeypatch.setenv("HF_HOME", "/shared/models")
+    found = manifests("--env=HF_HOME", "train.py")
+    assert [variable["name"] for variable in container(found)["env"]] == ["NODE_INDEX", "HF_HOME", "HF_TOKEN"]
+    assert "HF_HOME" not in found["ConfigMap"]["data"]["job.json"]
+
+
 def test_a_failed_submission_leaves_nothing_and_shows_no_token(cli, monkeypatch):
     monkeypatch.setenv("REFUSE", "Secret")
     monkeypatch.setenv("REASON", "Forbidden")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.launch import jobs
-from tests.support import processes
+from tests.support import processes, tiny
 
 REPORT = jobs.HERE / "report_rank.py"
 
@@ -82,8 +82,21 @@ def test_a_config_reaches_every_core_and_a_dead_rank_ends_the_job():
     assert (done.returncode, "4 ranks, FSDP2" in done.stderr) == (1, True), done.stderr
 
 
+@pytest.mark.full
+def test_a_recipe_resumes_under_the_same_name():
+    tiny.make_model(layers=1).save_pretrained("model")
+    tiny.make_tokenizer().save_pretrained("model")
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": f"w{row} w1 w2"}) + "\n" for row in range(16)))
+    words = ["--name=again", "qwen3-0.6b-sft", "hardware=1-core", "model_name_or_path=model", "dataset_name=rows.jsonl"]
+    first, second = (run(*words, "save_steps=1", f"max_steps={steps}") for steps in (1, 2))
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    output = Path("outputs/runs/again/output").absolute()
+    assert f"resuming from {output}/checkpoint-1" in second.stderr and (output / "checkpoint-2").is_dir()
+
+
 @pytest.mark.parametrize(
-    ("cores", "emulate", "message"), [("1", "0", "has no neuron device"), ("8", "1", "needs 8 cores a node")]
+    ("cores", "emulate", "message"),
+    [("1", "0", "has no neuron device"), pytest.param("8", "1", "needs 8 cores a node", marks=pytest.mark.full)],
 )
 def test_a_machine_without_the_cores_is_refused(cores, emulate, message):
     done = run("--cores", cores, "train.py", NEURON_HF_EMULATE=emulate)

@@ -59,6 +59,7 @@ def test_a_recipe_gets_the_runs_folder_and_resumes_in_it(planned):
     assert recipe.arguments["output_dir"] == os.path.abspath("outputs/runs/first/output")
     assert (recipe.arguments["resume_from_checkpoint"], recipe.hardware.cores, job["cores"]) == (True, 2, 2)
     assert planned(RECIPE)["folder"] != planned(RECIPE)["folder"]
+    assert planned("qwen3-0.6b-sft")["name"].startswith("qwen3-0-6b-sft-")
     assert not Path("outputs").exists()
 
 
@@ -106,6 +107,7 @@ def test_a_bad_config_is_refused_before_it_is_queued(cli, config, options, messa
         (["--env=NOT_SET_ANYWHERE", "train.py"], "not set"),
         ([f"--env=HF_TOKEN={jobs.TOKEN}", "train.py"], "name alone"),
         (["train.py", f"--hub_token={jobs.TOKEN}"], "value of HF_TOKEN"),
+        ([RECIPE, f"hub_token=hf_{'a' * 34}"], "Export it as HF_TOKEN"),
         ([RECIPE, jobs.TOKEN], "value of HF_TOKEN"),
     ],
 )
