@@ -46,8 +46,7 @@ def _list() -> int:
         print(f"{shelf.folder}\n  {_KINDS[shelf.kind]}: {_count(entries)}, last used {used}{mark}")
     if not held:
         print(f"Nothing is cached in {cache.root()}.")
-    for problem in cache.problems():
-        print(f"warning: {problem.what}. {problem.fix}", file=sys.stderr)
+    _warn()
     return 0
 
 
@@ -66,11 +65,18 @@ def _copy(action: str, place: str) -> int:
         f"{action.title()}ed programs of {'/'.join(outcome.key)}: {outcome.copied} ({_size(outcome.copied_bytes)}). "
         f"Already there: {outcome.present}."
     )
+    if action == "pull":
+        _warn()
     for fault in outcome.faults[:MOST_FAULTS_SHOWN]:
         print(f"left out: {fault}", file=sys.stderr)
     if len(outcome.faults) > MOST_FAULTS_SHOWN:
         print(f"and {len(outcome.faults) - MOST_FAULTS_SHOWN} more", file=sys.stderr)
     return 1 if outcome.faults else 0
+
+
+def _warn() -> None:
+    for problem in cache.problems():
+        print(f"warning: {problem.what}. {problem.fix}", file=sys.stderr)
 
 
 def _count(entries: Sequence[cache.Entry]) -> str:

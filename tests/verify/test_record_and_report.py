@@ -1,0 +1,133 @@
+"""What `verify` leaves behind, and how it takes a probe that crashes or hangs."""
+
+import json
+import platform
+import sys
+import types
+
+import pytest
+import torch  # noqa: F401  (it starts the emulator)
+
+from neuron_hf import commands
+from neuron_hf.backend import aws, cache
+from neuron_hf.head import nki, vocabulary
+from neuron_hf.verify import record, report, runner
+from neuron_hf.verify.checks import Step
+from neuron_hf.verify.findings import Finding, expect, within
+
+RIGHT = expect("right", True)
+
+
+def speed(times):
+    return Finding("note", "speed", value=times)
+
+
+@pytest.mark.parametrize(
+    ("findings", "overall", "head"),
+    [
+        ([RIGHT, speed(1.5)], "passed", "nki"),
+        ([RIGHT, speed(1.5)], "incomplete", "nki"),
+        ([RIGHT, speed(1.01)], "passed", "torch"),
+        ([RIGHT, speed(None)], "passed", "torch"),
+        ([RIGHT, speed(1.5)], "failed", "torch"),
+        ([RIGHT, within("right", float("nan"), 1), speed(1.5)], "passed", "torch"),
+        ([RIGHT, expect("right", None), speed(1.5)], "incomplete", "torch"),
+    ],
+)
+def test_nki_must_be_right_and_faster(findings, overall, head):
+    assert record.choose(findings, overall) == head
+
+
+@pytest.fixture
+def recorded_nki(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv(nki.SETTING, raising=False)
+    record.write("nki", "passed")
+    yield
+    record.head.cache_clear()
+
+
+@pytest.fixture
+def on_hardware(recorded_nki, monkeypatch):
+    monkeypatch.setattr(cache, "compiler", lambda: "neuronx-cc-2")
+
+
+def head_in_use():
+    record.head.cache_clear()
+    return "torch" if nki.chosen_statistics() is vocabulary.statistics else "nki"
+
+
+def test_the_record_chooses_the_head_unless_the_variable_does(on_hardware, monkeypatch):
+    assert head_in_use() == "nki"
+    monkeypatch.setenv(nki.SETTING, "torch")
+    assert head_in_use() == "torch"
+
+
+def test_the_emulator_ignores_the_record(recorded_nki):
+    assert head_in_use() == "torch"
+
+
+@pytest.mark.parametrize(
+    "change", [(aws, "version", lambda name: "99"), (aws, "chip", lambda: "trn3"), (platform, "node", lambda: "other")]
+)
+def test_the_record_holds_for_one_machine_and_its_releases(change, on_hardware, monkeypatch):
+    monkeypatch.setattr(*change)
+    assert head_in_use() == "torch"
+
+
+@pytest.mark.parametrize(("content", "said"), [({"version": 2}, "newer neuron-hf"), ([], "cannot be read")])
+def test_a_newer_or_damaged_record_is_ignored_aloud(content, said, on_hardware, messages):
+    record.path().write_text(json.dumps(content))
+    assert (head_in_use(), said in messages[0]) == ("torch", True)
+
+
+def test_a_report_holds_no_secret_and_output_stays_text(monkeypatch):
+    variables = {"HF_TOKEN": "s3cr3t-one", "NEURON_API_KEY": "s3cr3t-two", "NKI_TRACE_CACHE_URL": "s3://s3cr3t-bucket"}
+    for name, value in (variables | {"NEURON_CC_FLAGS": "--model-type=transformer", "HOME": "/fsx/alice"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(platform, "node", lambda: "ip-10-1-2-3")
+    output = (
+        "s3cr3t-one ftp://alice:s3cr3t@place hf_s3cr3ts3cr3ts3cr3ts3 /fsx/alice/x.py /home/alice/y.py\n"
+        "```\n# ip-10-1-2-3 10.1.2.3:80 torch-neuronx 2.14.3.0.1"
+    )
+    failure = Finding("FAIL", "claim", "a | b\n<img> s3cr3t-two")
+    text = report.render({"emulated": False, "chip": "trn2"}, "failed", {"keys": ([failure], output)}, [])
+    assert not any(private in text for private in ("s3cr3t", "alice", "10.1.2.3", "10-1-2-3", "\n```"))
+    assert all(kept in text for kept in ("--model-type=transformer", "2.14.3.0.1", r"| a \| b \<img> "))
+
+
+@pytest.mark.parametrize(
+    ("code", "detail"),
+    [
+        ("import os; print('boom', flush=True); os.abort()", "it ended with status -6: boom"),
+        ("import os, time; time.sleep(99) if os.environ['RANK'] == '0' else exit(4)", "it ended with status 4"),
+        ("import time; time.sleep(99)", "it was stopped"),
+    ],
+)
+def test_a_crash_or_a_hang_is_a_failure(code, detail, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner, "_command", lambda *_: [sys.executable, "-c", code])
+    monkeypatch.setattr(runner, "SECONDS_A_PROBE", 0.3 if "stopped" in detail else 90)
+    (finding,) = runner.run_check((Step("any", on_ranks="RANK" in code),), tmp_path / "check", cores=2).findings
+    assert (finding.status, finding.detail.startswith(detail)) == ("FAIL", True)
+
+
+def test_one_core_cannot_report_on_collectives(tmp_path):
+    (finding,) = runner.run_check((Step("any", on_ranks=True),), tmp_path / "check", cores=1).findings
+    assert finding.status == "not reported"
+
+
+def test_a_report_that_cannot_be_written_is_refused_at_once(tmp_path, capsys):
+    assert commands.main(["verify", "--report", str(tmp_path / "no" / "report.md")]) == 2
+    assert "--report" in capsys.readouterr().err
+
+
+def test_the_gates_of_torch_neuronx_are_overheard_and_put_back(monkeypatch):
+    with aws.flash_answers() as answers:
+        assert answers == {"forward": [], "backward": []}
+    gates = {"_can_use_nki_flash_attention": bool, "_can_use_nki_flash_attention_backward": bool}
+    module = types.SimpleNamespace(**gates)
+    monkeypatch.setitem(sys.modules, "torch_neuronx.neuron_dynamo_backend.decompositions", module)
+    with aws.flash_answers() as answers:
+        assert module._can_use_nki_flash_attention(1) and not module._can_use_nki_flash_attention_backward(0)
+    assert (answers, vars(module)) == ({"forward": [True], "backward": [False]}, gates)
