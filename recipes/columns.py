@@ -106,9 +106,11 @@ def _fault(name: str, value: Any, kind: type) -> str | None:
     if not isinstance(value, kind):
         wanted = "text" if kind is str else "a list" if name == "input_ids" else "a list of messages"
         return f"must be {wanted} in every row, not {quote(value)}"
+    if not isinstance(value, list):
+        return None
     if name == "input_ids":
         return None if all(isinstance(token, int) for token in value) else "must hold whole numbers"
-    for number, message in enumerate(value if kind is list else [], 1):
+    for number, message in enumerate(value, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role", message.get("from")), str):
             return f"has no `role` in message {number}: {quote(message)}"
         if not isinstance(message.get("content", message.get("value")), str | list) and not message.get("tool_calls"):
