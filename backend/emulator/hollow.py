@@ -21,6 +21,7 @@ from neuron_hf.backend.emulator.native import untraced
 
 _CORE = torch.device(DEVICE, 0)
 _KEY = "PrivateUse1"
+_MOST_READ = 2**24  # a larger download is offloading, and costs the host nothing while it stays untouched
 _MAKERS = ("empty.memory_format", "empty_strided")
 
 
@@ -118,6 +119,8 @@ class _Device:
         """Uploaded integers keep their values, since the host may fetch them back to lay out images."""
         if target.is_cpu:
             kept = self._memory.values(source)
+            if kept is None and target.numel() > _MOST_READ:
+                return target
             # Ones keep the host's logarithms finite, and zeros are valid as ids.
             return target.fill_(int(target.is_floating_point())) if kept is None else target.copy_(kept)
         self._memory.keep_values(target, source if source.is_cpu and not target.is_floating_point() else None)

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 import transformers
 
 from benchmarks import pages
@@ -33,6 +34,29 @@ def test_the_peak_is_that_of_a_real_run(case):
         assert (found.parts[results.WEIGHTS], found.parts[results.OPTIMIZER] / 2) == (weights, weights)
 
 
+def with_and_without_real_images():
+    from neuron_hf.recipes import runner
+    from neuron_hf.rehearsal.sizing import stand_ins
+    from tests.bucketed import tiny_vision
+
+    model = tiny_vision.make_model()
+    model.save_pretrained("model")
+    overrides = ["model_name_or_path=model", "hardware=1-core", "max_length=256", "max_steps=2", "save_strategy=no"]
+    overrides += ["gradient_accumulation_steps=2", "use_peft=false"]
+    found = worker.size("qwen2-vl-2b-lora", overrides, 1)
+    parsed = runner.parse(recipe := catalog.resolve("qwen2-vl-2b-lora", overrides))
+    data = stand_ins.longest_data("sft", parsed.training, model.config, 1)
+    options = {"data_collator": data.collator, "processing_class": stand_ins.tokenizer()}
+    runner.build_trainer(recipe, parsed, data.rows.repeat(4), **options).train()
+    return found.peak_bytes, torch.neuron.max_memory_allocated()
+
+
+@pytest.mark.full
+def test_the_peak_with_images_is_that_of_a_real_run():
+    found, measured = processes.call(processes.NEURON, with_and_without_real_images).value
+    assert found == pytest.approx(measured, rel=0.05)
+
+
 def test_a_config_folder_that_does_not_fit_gets_a_layout_that_does(tmp_path, monkeypatch):
     folder = tmp_path / "my: modèl #1"
     transformers.LlamaConfig(**WIDE).save_pretrained(folder)
@@ -60,6 +84,7 @@ def test_a_config_folder_that_does_not_fit_gets_a_layout_that_does(tmp_path, mon
         ("qwen3-0.6b-sft", ["max_lenght=3"], "max_length"),
         ("qwen3-0.6b-sft", ["max_length=0"], "only lengths from"),
         ("qwen3-0.6b-sft", ["max_length=99999999999"], "only lengths from"),
+        ("qwen3-0.6b-sft", ["per_device_train_batch_size=0"], "only values from"),
         ("qwen3-0.6b-grpo", ["sizing.prompt_tokens=many"], "must be a number"),
         ("qwen3-0.6b-grpo", ["sizing.prompt_tokens=0"], "must be a number"),
         ("qwen3-0.6b-grpo", ["sizing.prompt_token=5"], "sizing.prompt_tokens"),

@@ -23,7 +23,9 @@ __all__ = ["Sizing", "Suggestion", "size"]
 PROMPT_KEY = "sizing.prompt_tokens"
 PROMPT_TOKENS = 512  # GRPO has no limit on a prompt
 MOST_TOKENS = 2**20
+MOST_ROWS = 4096
 _LENGTHS = ("max_length", "max_completion_length")
+_COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 _LAST_LINES = 12
 # Whatever launched this process must not shape the job.
 _LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ACCELERATE_", "FSDP_", "PARALLELISM_")
@@ -36,7 +38,7 @@ def size(word: str, overrides: Sequence[str] = ()) -> Sizing:
         folder = Path(scratch)
         source = word if catalog.is_recipe(word) else _recipe_for_model(word, folder)
         recipe = catalog.resolve(source, overrides)
-        _check_lengths(recipe)
+        _check_sizes(recipe)
         (folder / "request").write_bytes(pickle.dumps((source, overrides, prompt_tokens)))
         # -P: a file in the working folder must not stand in for a library
         command = [sys.executable, "-P", "-m", f"{__name__}.worker", scratch]
@@ -84,8 +86,11 @@ def _recipe_for_model(word: str, folder: Path) -> str:
     return str(recipe)
 
 
-def _check_lengths(recipe: catalog.Recipe) -> None:
+def _check_sizes(recipe: catalog.Recipe) -> None:
     """The stand-in data is real, and lives on the host."""
+    for key in _COUNTS:
+        if (count := recipe.arguments.get(key)) is not None and not 0 < count <= MOST_ROWS:
+            raise UsageError(f"{key} is {count}, and only values from 1 to {MOST_ROWS} can be sized")
     for key in _LENGTHS:
         if (length := recipe.arguments.get(key)) is not None and not 2 < length <= MOST_TOKENS:
             raise UsageError(f"{key} is {length}, and only lengths from 3 to {MOST_TOKENS} can be sized")

@@ -28,11 +28,11 @@ class Data(NamedTuple):
     collator: Any = None
 
 
-def read_config(name: str, dimensions: dict[str, Any] | None = None) -> Any:
+def read_config(name: str, dimensions: dict[str, Any] | None = None, revision: str | None = None) -> Any:
     try:
         if dimensions is not None:
             return transformers.AutoConfig.for_model(**dimensions)
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # Transformers and the hub have many kinds
         cause = " ".join(str(error).split())[:300]
         raise UsageError(

@@ -52,7 +52,8 @@ def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
     _skip_loading(ExitStack())
     replace(steps, "warm_up", lambda *_: None, ExitStack())  # the bucketed path's: many passes, none larger
 
-    config = stand_ins.read_config(recipe.arguments["model_name_or_path"], recipe.model_config)
+    name, revision = recipe.arguments["model_name_or_path"], recipe.arguments.get("model_revision")
+    config = stand_ins.read_config(name, recipe.model_config, revision)
     parsed = runner.parse(_confined(recipe, stand_ins.write_model(config, folder / "model"), folder))
     args = parsed.training
     settings = {name: getattr(args, name) for name in _SETTINGS.split() if hasattr(args, name)}
