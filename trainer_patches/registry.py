@@ -51,7 +51,12 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
         "transformers.distributed.configuration_utils",
     ),
     "host_collectives": ("accelerate.utils.operations", "transformers.trainer_pt_utils"),
-    "sharded_loading": ("transformers.trainer", *_trl("config", "grpo", "rloo"), *_trl("trainer", *_TRAINERS)),
+    "sharded_loading": (
+        "transformers.trainer",
+        "transformers.modeling_utils",
+        *_trl("config", "grpo", "rloo"),
+        *_trl("trainer", *_TRAINERS),
+    ),
     "fixed_path": ("transformers.trainer", "trl.trainer.utils", *_trl("trainer", "dpo", "kto", "distillation")),
     "bucketed_path": ("transformers.trainer",),
     "host_saving": ("transformers.modeling_utils",),

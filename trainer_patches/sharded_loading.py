@@ -14,6 +14,8 @@ from typing import Any
 from neuron_hf.backend import DEVICE
 from neuron_hf.trainer_patches.patching import own_class, wrap
 
+_STAYS_GATHERED = "keep_full_weight"
+
 
 def needed(module: ModuleType) -> bool:
     from transformers.distributed import DistributedConfig
@@ -25,6 +27,10 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
     if module.__name__ == "transformers.trainer":
         wrap(module.Trainer, "_sync_replicated_trainable_parameters", _leave_unsharded_weights, undo)
         wrap(module.Trainer, "training_step", _training_step, undo)
+    elif module.__name__ == "transformers.modeling_utils":
+        from transformers.distributed import mixin
+
+        wrap(mixin, "apply_fully_sharded_data_parallelism", _shard_tied_weight_once, undo)
     elif module.__name__.endswith("_config"):
         wrap(own_class(module, "Config"), "__post_init__", _note_generation_batch, undo)
     else:
@@ -50,6 +56,22 @@ def _create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     from neuron_hf.trainer_patches.sharded import loading
 
     return loading.create_model(original, *args, **kwargs)
+
+
+def _shard_tied_weight_once(original: Callable[..., Any], model: Any, meshes: Any, plan: Any, *args: Any) -> Any:
+    """Stock shards the embedding and a tied head apart. If the shards are uneven, one of the two is never updated."""
+    from transformers.distributed import fsdp
+
+    from neuron_hf.model.steering import overridden
+
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    names = {module: name for name, module in model.named_modules()}
+    is_tied = head is not None and f"{names[head]}.weight" in (getattr(model, "all_tied_weights_keys", None) or {})
+    if not is_tied or meshes.get_mesh("fsdp").device_type != DEVICE or plan.get(names[embedding]) != _STAYS_GATHERED:
+        return original(model, meshes, plan, *args)
+    head.weight = embedding.weight
+    with overridden(fsdp, is_norm_and_head_pair=lambda *_: True):  # which makes one unit of all that stay gathered
+        return original(model, meshes, plan | {names[head]: _STAYS_GATHERED}, *args)
 
 
 def _hash_shards(original: Callable[..., str], model: Any) -> str:

@@ -83,8 +83,6 @@ class Scorer:
         """To be called after `hidden`, for which FSDP2 gathers the head too."""
         head = self.model.get_output_embeddings()
         weight = head.weight
-        if shards.is_fsdp_shard(weight) and getattr(self.model.config, "tie_word_embeddings", False):
-            weight = self.model.get_input_embeddings().weight
         if shards.is_fsdp_shard(weight) and weight.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 "FSDP2 keeps the LM head sharded while the final norm runs. Shard the two as one group that stays "

@@ -51,6 +51,16 @@ def without_labels_on_one_rank(arguments):
     arguments["args"].dataset_kwargs = {"skip_prepare_dataset": True}
 
 
+def on_a_shared_disk(arguments):
+    """TRL's first rank writes the reference's log-probs beside the dataset, for the others to read."""
+    for name in ("train_dataset", "eval_dataset"):
+        with arguments["args"].main_process_first():
+            if arguments["args"].process_index == 0:
+                arguments[name].save_to_disk(f"../{name}")
+            arguments[name] = arguments[name].load_from_disk(f"../{name}")
+
+
+PRECOMPUTES = {"precompute_ref_log_probs": True}
 ALL_LINEAR = {"target_modules": "all-linear"}
 UNEVEN = {"vocab_size": 203, "attention_bias": True, "mlp_bias": True}
 SPECIAL = {
@@ -60,7 +70,7 @@ SPECIAL = {
     "sharded by Accelerate": (Cell("DPO", family="llama", customise=loaded_by_the_script), Layout(shards=2)),
     "LoRA by Accelerate": (Cell("GRPO", lora=ALL_LINEAR, customise=loaded_by_the_script), Layout(shards=2)),
     "biases, odd vocabulary": (Cell("SFT", family="llama", model=UNEVEN), Layout(shards=2, peers=2)),
-    "precomputed reference": (Cell("DPO", config={"precompute_ref_log_probs": True}), Layout(peers=2)),
+    "precomputed reference": (Cell("DPO", config=PRECOMPUTES, customise=on_a_shared_disk), Layout(peers=2)),
     "experts": (Cell("SFT", family="qwen3_moe", config={"router_aux_loss_coef": 0.0}), Layout(shards=2)),
     "Gemma 2": (Cell("SFT", family="gemma2"), Layout(peers=2)),
     "KTO": (Cell("KTO"), Layout(peers=2)),
