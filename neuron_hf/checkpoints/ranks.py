@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+
 from neuron_hf import log
 from neuron_hf.checkpoints import folders
 from neuron_hf.errors import UsageError
@@ -24,9 +26,13 @@ def gather(value: Any) -> list[Any]:
 @contextmanager
 def staging(run: Path) -> Iterator[Stage]:
     """A new scratch folder. No rank leaves until the keepers are done, or it would time out on the device."""
-    folder = run / folders.SCRATCH / gather(uuid.uuid4().hex)[0]
+    folder = run / folders.SCRATCH / uuid.uuid4().hex
+    is_first = not host_group.is_distributed() or dist.get_rank() == 0
+    if is_first:
+        folder.mkdir(parents=True)
+    folder = folder.with_name(gather(folder.name)[0])
     try:
-        folder.mkdir(parents=True)  # it succeeds once on each file system, NFS included
+        folder.mkdir(parents=True, exist_ok=is_first)  # it succeeds once on each other file system, NFS included
         is_keeper = True
     except FileExistsError:
         is_keeper = False
