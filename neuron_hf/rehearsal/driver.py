@@ -84,6 +84,7 @@ class Rehearsal(Driver):
         if self._first_late is not None:
             first_late = self._first_late
             recurring += findings.tally("sync", "fallback") - self._excused
+        accumulates = trainer is not None and trainer.args.gradient_accumulation_steps > 1
         earlier = [collections.Counter(), *(totals for _, totals in self._marks)]
         return {
             "error": error and "".join(traceback.format_exception_only(error)).strip(),
@@ -105,7 +106,7 @@ class Rehearsal(Driver):
             "programs": [
                 _shown(program, cause) for program, cause in zip(programs, causes.since(programs, 0), strict=True)
             ],
-            "memory": self._memory.result(error, bool(trainer) and trainer.args.gradient_accumulation_steps > 1),
+            "memory": self._memory.result(error, accumulates, projects=bool(lengths) and lengths.missed_the_largest()),
             "padding": lengths and lengths.result(),
         }
 

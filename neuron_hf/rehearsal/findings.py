@@ -18,8 +18,8 @@ _BY_VALUES = "The host waits to learn the result's size. Keep the shape with `to
 _BY_INDEX = "Keep the shape with `torch.where(mask, x, 0)`, and keep index tensors on the device."
 # By a word in the ledger's reason: what to call it, and the fix.
 _SYNCS = {
-    "item": ("reads a value, as `.item()` and `if` do", _ON_THE_HOST),
-    "download": ("copies to the host, as `.cpu()` and `.tolist()` do", _ON_THE_HOST),
+    "item": ("reads a value, as `.item()` does", _ON_THE_HOST),
+    "download": ("copies to the host, as `.cpu()` does", _ON_THE_HOST),
     "upload": ("copies to the device and waits", "Pass `non_blocking=True`, or make the tensor once, before training."),
     "through the host": (None, "Casts from or to 64 bits, and copies into a scalar, do this. Use int32 and float32."),
     "aten::index": ("indexes by a mask or by a host tensor", _BY_INDEX),
@@ -29,9 +29,7 @@ _SYNCS = {
     "aten::repeat_interleave": (None, "Pass `output_size`."),
 }
 _OTHER_SYNC = "Do this less often than every step, or on host tensors."
-_FALLBACK = (
-    "The device lacks this op, so its operands go to the CPU and back. Use other ops, or do it only when you log."
-)
+_FALLBACK = "The device lacks this op, and waits for the CPU. Use other ops, or do it only when you log."
 _ATTENTION = "Flash needs no mask (pad on the right), no dropout, and a length of 128, 256 or a multiple of 512."
 _NEEDS_A_MASK = "None: a prompt's prefill, a window shorter than the row, and attention dropout all need a mask."
 _PLANNED = "None needed: neuron-hf waits here on purpose."
@@ -60,8 +58,9 @@ def collect(programs: Sequence[Program], first_late: int, sources: Tally, path: 
 
 
 def order(finding: dict[str, Any]) -> tuple[Any, ...]:
-    """The user's own lines first."""
-    return finding["planned"], not finding["yours"], EVENTS.index(finding["event"]), -finding["times"]
+    """The user's own lines first. A size that depends on the data never stops compiling, so it comes before others."""
+    event = EVENTS.index(finding["event"])
+    return finding["planned"], not finding["yours"], event, finding.get("cause") != "values", -finding["times"]
 
 
 def _late_compiles(programs: Sequence[Program], first: int) -> Iterator[dict[str, Any]]:
@@ -72,7 +71,8 @@ def _late_compiles(programs: Sequence[Program], first: int) -> Iterator[dict[str
         root = causes.most_telling(group)
         changed = [cause for cause in group if cause.kind is root.kind and cause.change != causes.FIRST_USE]
         root = changed[0] if changed else root
-        yield _finding("late compile", line or "unknown", caller, len(group), f"{root.what}, {root.change}", root.fix)
+        finding = _finding(EVENTS[0], line or "unknown", caller, len(group), f"{root.what}, {root.change}", root.fix)
+        yield finding | {"cause": root.kind.name.lower()}
 
 
 def _waits(sources: Tally) -> Iterator[dict[str, Any]]:

@@ -25,6 +25,7 @@ class LengthWatch:
         self.step: int | None = None  # while one is under way
         self._batches: list[dict[str, int]] = []
         self._lengths: list[int] = []
+        self._shapes_run: set[Any] = set()  # after the first step; on the bucketed path, row lengths
         if self.path == "fixed":
             wrap(Plan, "choose", self._choose, ExitStack())
         elif isinstance(backbone := getattr(roles.core(trainer.model), "base_model", None), torch.nn.Module):
@@ -51,6 +52,13 @@ class LengthWatch:
             },
         }
 
+    def missed_the_largest(self) -> bool:
+        """Whether no step ran the largest planned shape once the optimizer had its state."""
+        plan, buckets = self._plan(), vars(self._trainer).get("_neuron_buckets")
+        if plan and plan.shapes:
+            return plan.shapes[-1] not in self._shapes_run
+        return bool(buckets and buckets.planned) and buckets.planned[-1] not in self._shapes_run
+
     def _plan(self) -> Plan | None:
         boundary = vars(self._trainer).get("_neuron_boundary")
         return boundary.training.batches if boundary else None
@@ -64,6 +72,7 @@ class LengthWatch:
         shape = original(plan, tokens, lengths)
         if self.step and plan is self._plan() and torch.is_grad_enabled():
             self._record(tokens, shape.tokens, lengths)
+            self._shapes_run |= {shape} if self.step > 1 else set()
         return shape
 
     def _see_inputs(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,4 +88,5 @@ class LengthWatch:
             tokenizer = getattr(self._trainer.processing_class, "tokenizer", self._trainer.processing_class)
             pad = getattr(tokenizer, "pad_token_id", None)
             lengths = (backend.peek(ids).ne(-1 if pad is None else pad) * torch.arange(1, ids.size(1) + 1)).amax(1)
+        self._shapes_run.add(ids.size(1))
         self._record(int(lengths.sum()), ids.numel(), lengths[lengths > 0].tolist())

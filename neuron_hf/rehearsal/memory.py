@@ -70,7 +70,7 @@ class MemoryWatch:
         if self.phase == FIRST_PASS and was_in_backward and not self._in_backward:
             self.phase = PASSES
 
-    def result(self, error: BaseException | None, accumulates: bool) -> dict[str, Any]:
+    def result(self, error: BaseException | None, accumulates: bool, projects: bool) -> dict[str, Any]:
         self.find_holders()
         self.sample()
         refusals = torch.accelerator.memory_stats().get("num_ooms", 0)
@@ -82,7 +82,7 @@ class MemoryWatch:
             peaks[PASSES] = max(first, peaks.get(PASSES, {}), key=lambda parts: sum(parts.values()))
         order = (SET_UP, GENERATION, PASSES, OPTIMIZER, EVALUATION)
         phases = [{"name": name, "parts": peaks[name], "projected": False} for name in order if name in peaks]
-        if first and not refusals:
+        if projects and first and not refusals:
             # Warm-up runs the largest shape first, before the optimizer has any state. A few steps may never meet it.
             later = ("optimizer", "gradients") if accumulates else ("optimizer",)
             largest = first | {part: max(parts[part] for parts in peaks.values()) for part in later}

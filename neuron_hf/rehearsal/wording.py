@@ -14,7 +14,7 @@ PARTS = {
     "activations": "activations",
     "kv_cache": "KV cache",
 }
-MOST_FINDINGS = 8
+MOST_FINDINGS = 6
 _TIME_UNITS = ((3 * 3600, 3600, "h"), (180, 60, "min"), (1, 1, "s"), (0, 1e-3, "ms"))
 _LESS_MEMORY = {
     "activations": "Lower the batch size or `max_length`, accumulate gradients instead, and checkpoint activations.",

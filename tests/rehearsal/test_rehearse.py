@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from neuron_hf import commands
+from neuron_hf import backend, commands, jobs
 from neuron_hf.rehearsal import layout
 from tests.rehearsal import scripts
 from tests.support import processes, tiny
@@ -96,6 +97,7 @@ def test_a_sound_job_passes_and_its_memory_adds_up():
     assert (step["weights"], step["gradients"], step["optimizer"]) == pytest.approx(
         (weights, weights, 2 * weights), 0.01
     )
+    assert "largest shape" not in phases  # it ran
     assert phases["evaluation"]["gradients"] == 0 < phases["evaluation"]["activations"]
     batches = report["padding"]["batches"]
     assert [batch["step"] for batch in batches] == [1, 2, 3] and sum(report["padding"]["histogram"]["counts"]) == 40
@@ -122,6 +124,25 @@ def test_stock_dpo_points_at_the_boolean_masks():
     assert all(one["line"].startswith("trl/trainer/dpo_trainer.py:") and "mask" in one["code"] for one in masked)
     assert any(one["line"] in run.table for one in masked)
     assert any("a mask" in one["what"] for one in found(run, "non-flash attention").values())
+
+
+def run_plainly(body):
+    runpy.run_path(scripts.write(body))
+    return backend.counters()._asdict(), torch.neuron.max_memory_allocated()
+
+
+@pytest.mark.parametrize("body", [PLANTED, pytest.param(SFT, marks=pytest.mark.full)], ids=["bucketed", "fixed"])
+def test_watching_changes_no_count(body):
+    body = (
+        body.replace("max_steps=1000, ", "")
+        .replace("**common", "**common, max_steps=3, logging_steps=1")
+        .replace('rows("text"), tok', 'rows("text", count=4), tok')
+    )
+    counters, peak = processes.call(processes.NEURON, run_plainly, body).value
+    report = rehearsed(body, "--steps=3").report
+    same = ("programs", "launches", "syncs", "fallbacks", "flops")
+    assert [report["total"][name] for name in same] == [counters[name] for name in same]
+    assert max(phase["bytes"] for phase in report["memory"]["phases"] if not phase["projected"]) == peak
 
 
 def test_generation_has_a_kv_cache():
@@ -191,8 +212,6 @@ def test_bad_requests_are_refused_at_once(words, complaint, capsys):
 
 
 def test_many_replicas_are_rehearsed_as_two():
-    from neuron_hf import jobs
-
     job, notes = layout.emulable(jobs.parse("smollm2-135m-sft", ["hardware=64-cores"]))
     assert job.recipe().hardware.cores == 2 and "2 of its 64" in notes[0]
 
@@ -235,7 +254,7 @@ def test_a_script_on_two_ranks(tmp_path):
 
 @pytest.mark.full
 def test_a_sharded_recipe_holds_half_of_the_weights(tmp_path):
-    model = tiny.make_model("llama", dtype=torch.float32)
+    model = tiny.make_model("qwen3")
     model.save_pretrained(tmp_path / "model")
     tiny.make_tokenizer().save_pretrained(tmp_path / "model")
     overrides = ["model_name_or_path=model", "hardware=2-cores", "hardware.dp_shard=2", "save_strategy=steps"]
@@ -244,3 +263,10 @@ def test_a_sharded_recipe_holds_half_of_the_weights(tmp_path):
     half = sum(weight.nbytes for weight in model.parameters()) / 2
     assert (step["weights"], step["gradients"], step["optimizer"]) == pytest.approx((half, half, 2 * half), 0.02)
     assert not (tmp_path / "outputs").exists()
+
+
+@pytest.mark.full
+def test_shapes_only_fails_a_job_that_overflows(tmp_path, capsys):
+    words = ["--shapes-only", "--strict", f"--report={tmp_path}", "qwen3-0.6b-sft", "per_device_train_batch_size=256"]
+    assert commands.main(["rehearse", *words]) == 1
+    assert "GiB" in capsys.readouterr().out and json.loads((tmp_path / "report.json").read_text())["version"] == 1
