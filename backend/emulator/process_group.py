@@ -44,12 +44,11 @@ def _create(options: Any, _: object) -> Any:
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
         runtime.become_rank(int(os.environ.get("LOCAL_RANK", rank % local_ranks)), local_ranks)
         _intercept_collectives()
-    topology.meet(options.store, rank, ranks)
-    # It is registered for the device alone, so PyTorch finds no backend for a CPU tensor.
-    gloo = dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size, options.timeout)
+    topology.meet(options, ranks)
     if is_default_group:  # the real one starts with a barrier; other groups connect at their first collective
         topology.connect(ranks)
-    return gloo
+    # It is registered for the device alone, so PyTorch finds no backend for a CPU tensor.
+    return dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size, options.timeout)
 
 
 @functools.cache  # which also keeps the registrations alive

@@ -9,14 +9,14 @@ from neuron_hf.backend.emulator import runtime
 _seats: dict[int, tuple[int, int]] = {}  # by global rank: the first rank of its node, and its core
 
 
-def meet(store: Any, rank: int, ranks: list[int]) -> None:
-    """Every rank of a new group calls it."""
+def meet(options: Any, ranks: list[int]) -> None:
+    """Every rank of a new group calls it. The first, which may hold the store, leaves last."""
+    from torch.distributed.elastic.utils.store import synchronize
+
     assert runtime.own_core is not None
-    store.set(f"neuron_seat_{rank}", json.dumps([rank - runtime.own_core, int(os.environ[runtime.VISIBLE_CORES])]))
-    for other in ranks:
-        if other not in _seats:
-            node, core = json.loads(store.get(f"neuron_seat_{other}"))
-            _seats[other] = node, core
+    mine = json.dumps([ranks[options.group_rank] - runtime.own_core, int(os.environ[runtime.VISIBLE_CORES])]).encode()
+    seats = synchronize(options.store, mine, options.group_rank, len(ranks), "seat/", options.timeout.total_seconds())
+    _seats.update(zip(ranks, (tuple(json.loads(seat)) for seat in seats), strict=True))
 
 
 def connect(ranks: list[int]) -> None:

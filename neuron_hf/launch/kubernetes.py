@@ -107,6 +107,7 @@ def _job(plan: Plan, cluster: Kubernetes) -> Manifest:
     pod = {
         "restartPolicy": "Never",
         "subdomain": name,
+        "shareProcessNamespace": True,  # as process 1, the launcher would ignore SIGTERM until its ranks start
         "terminationGracePeriodSeconds": job.grace + _MARGIN,
         "nodeSelector": {"node.kubernetes.io/instance-type": cluster.instance},
         "tolerations": [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in (NEURON, EFA)],

@@ -24,11 +24,10 @@ _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE":
 
 
 def start(job: Job, node: int, address: str) -> None:
-    # As a container's first process, it would otherwise ignore the signal until torchrun takes it over.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     _enter(job)
     place: dict[str, Any] = {"machine_rank": node, "main_process_port": 0}  # any free port
     if job.nodes > 1:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no Python handler runs while torch waits for the other nodes
         host, port = split_address(address)
         place |= {"main_process_ip": host, "main_process_port": port, "rdzv_backend": "static", "same_network": True}
         # Gloo would listen wherever the host's own name points, which is often the loopback.

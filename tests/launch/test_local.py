@@ -1,5 +1,6 @@
 import hashlib
 import json
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -15,7 +16,6 @@ REPORT = jobs.HERE / "report_rank.py"
 @pytest.mark.parametrize(
     ("ranks", "seconds_to_save"),
     [
-        (1, 0.5),
         (2, 0.5),
         # Left alone, Accelerate kills one rank after 5 seconds, and torchrun kills several after 30.
         pytest.param(1, 7, marks=pytest.mark.full),
@@ -46,11 +46,24 @@ def test_ranks_get_their_words_and_variables_and_the_time_to_save(ranks, seconds
     assert jobs.files_with_token(".") == []
 
 
-def test_a_signal_to_one_node_ends_all_of_them_as_unfinished():
-    """Else the other would count as done, and a scheduler would restart half of the job."""
+def one_of_two_nodes():
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
-    command = [*jobs.NEURON_HF, "run", "--name=trial", "--nodes=2", "--cores=1", f"--first-node={address}"]
+    return [*jobs.NEURON_HF, "run", "--name=trial", "--nodes=2", "--cores=1", f"--first-node={address}"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_node_that_waits_for_the_others_can_be_stopped(stop):
+    with jobs.started([*one_of_two_nodes(), "--node=0", "train.py"], "log") as node:
+        jobs.wait_until(lambda: node.net_connections("tcp"), Path("log"), while_running=node)
+        node.send_signal(stop)
+        assert node.wait(120) == -stop
+
+
+def test_a_signal_to_one_node_ends_all_of_them_as_unfinished():
+    """Else the other would count as done, and a scheduler would restart half of the job."""
+    command = one_of_two_nodes()
     output, log = Path("outputs/runs/trial/output"), Path("log")
     with (
         jobs.started([*command, "--node=0", REPORT, "--out={output}"], log, SECONDS_TO_SAVE="2") as first,
@@ -94,9 +107,9 @@ def test_a_recipe_resumes_under_the_same_name():
     assert f"resuming from {output}/checkpoint-1" in second.stderr and (output / "checkpoint-2").is_dir()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("cores", "emulate", "message"),
-    [("1", "0", "has no neuron device"), pytest.param("8", "1", "needs 8 cores a node", marks=pytest.mark.full)],
+    ("cores", "emulate", "message"), [("1", "0", "has no neuron device"), ("8", "1", "needs 8 cores a node")]
 )
 def test_a_machine_without_the_cores_is_refused(cores, emulate, message):
     done = run("--cores", cores, "train.py", NEURON_HF_EMULATE=emulate)
