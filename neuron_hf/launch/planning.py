@@ -168,8 +168,8 @@ def _in_one_file(recipe: catalog.Recipe) -> str:
 
 def _warn_of_local_paths(recipe: catalog.Recipe, volume: str, bundled_too: bool) -> None:
     for key in ("model_name_or_path", "dataset_name"):
-        path = recipe.arguments.get(key)
-        local = path and os.path.exists(path) and not _inside(path, volume)
+        path = str(recipe.arguments.get(key) or "")
+        local = os.path.exists(path) and not _inside(path, volume)
         if local and (bundled_too or not _inside(path, str(catalog.ROOT))):
             log.warn_once(f"{key} is {path}, on this machine. The pods have only their image and {volume}")
 
