@@ -21,6 +21,12 @@ _DYNAMO = {
 # A backward graph that the compiler rejects must fail now, while the call can still be run eagerly.
 _AUTOGRAD = {"force_non_lazy_backward_lowering": True}
 
+# Made once: `config.patch` builds a class at each use, which is a large part of the host's time for a launch.
+_SETTERS = (
+    torch._dynamo.config._make_closure_patcher(**_DYNAMO),  # type: ignore[attr-defined]
+    torch._functorch.config._make_closure_patcher(**_AUTOGRAD),  # type: ignore[attr-defined]
+)
+
 
 class Region:
     """Calls `function` compiled. For shapes that the compiler rejects it runs eagerly, with one warning."""
@@ -36,13 +42,16 @@ class Region:
             return self._function(*args, **kwargs)
         if self._compiled is None:
             self._compiled = torch.compile(self._function, backend=DEVICE, dynamic=False, fullgraph=True)
+        restorers = [change() for change in _SETTERS]
         try:
-            with torch._dynamo.config.patch(_DYNAMO), torch._functorch.config.patch(_AUTOGRAD):
-                return self._compiled(*args, **kwargs)
+            return self._compiled(*args, **kwargs)
         except RuntimeError as error:
             if not _is_rejection(error):
                 raise
             cause = " ".join(str(error).strip().splitlines()[:2])
+        finally:
+            for restore in restorers:
+                restore()
         # A fault of the function itself is raised here in plain form, and is not blamed on the compiler.
         result = self._function(*args, **kwargs)
         if not self._rejected:

@@ -83,7 +83,24 @@ def measure(variant, arguments):
     result = best | {"programs": programs, "tokens": len(inputs["input_ids"]) * arguments.tokens}
     if variant == ENGINE and best["moved_bytes"] is not None:
         result["traffic"] = last_steps_traffic(model, inputs, best, counted(generate, arguments.tokens - 1), arguments)
+    if variant == ENGINE:
+        rounds = range(arguments.rounds)
+        result["floor"] = min(
+            counted(bare_products, model, len(inputs["input_ids"]), arguments)["seconds"] for _ in rounds
+        )
     return result
+
+
+def bare_products(model, rows, arguments):
+    """The matrix products of decoding and nothing else: no attention, prefill or sampling."""
+    import torch
+
+    weights = [part.weight.detach() for part in model.modules() if isinstance(part, torch.nn.Linear)]
+    inputs = {weight.size(1): weight.new_ones(rows, weight.size(1)) for weight in weights}
+    for _ in range(arguments.tokens):
+        for weight in weights:
+            product = inputs[weight.size(1)] @ weight.T
+    return product
 
 
 def last_steps_traffic(model, inputs, whole, one_short, arguments):
@@ -121,6 +138,10 @@ def report(results, arguments):
         lines.append(f"| {' | '.join(cells + [each_step(run[name]) for name in ('launches', 'syncs', 'fallbacks')])} |")
     fastest = min(run["seconds"] for variant, run in results.items() if variant != ENGINE)
     notes = [f"The engine runs at {fastest / results[ENGINE]['seconds']:.2f} times the speed of stock at its best."]
+    floor = results[ENGINE]["floor"]
+    notes.append(
+        f"The decode steps' bare matrix products take {floor:.1f} s, which bounds that at {fastest / floor:.2f}."
+    )
     if traffic := results[ENGINE].get("traffic"):
         moved, least = traffic
         notes.append(

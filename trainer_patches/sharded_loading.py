@@ -6,10 +6,13 @@ Remove when: TRL hands Accelerate's layout to `from_pretrained` itself.
 """
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import torch
 
 from neuron_hf.backend import DEVICE
 from neuron_hf.trainer_patches.patching import own_class, wrap
@@ -31,6 +34,7 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
         from transformers.distributed import mixin
 
         wrap(mixin, "apply_fully_sharded_data_parallelism", _shard_tied_weight_once, undo)
+        wrap(mixin, "initialize_distributed_mesh", _start_device, undo)
     elif module.__name__.endswith("_config"):
         wrap(own_class(module, "Config"), "__post_init__", _note_generation_batch, undo)
     else:
@@ -56,6 +60,15 @@ def _create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     from neuron_hf.trainer_patches.sharded import loading
 
     return loading.create_model(original, *args, **kwargs)
+
+
+def _start_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Until the device has started, DTensor takes it for core 0 on every rank, and remembers that."""
+    device, meshes = original(*args, **kwargs)
+    if getattr(device, "type", None) == DEVICE:
+        getattr(torch, DEVICE).init()
+        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # loading from several threads has hung on Trainium
+    return device, meshes
 
 
 def _shard_tied_weight_once(original: Callable[..., Any], model: Any, meshes: Any, plan: Any, *args: Any) -> Any:

@@ -78,8 +78,6 @@ def create_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         )
         if is_trained and request.trains_in_fp32:  # as Accelerate has it under mixed precision
             kwargs["dtype"] = torch.float32
-    if "distributed_config" in kwargs and torch.distributed.is_initialized():
-        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # loading from several threads has hung on Trainium
     # Accelerate sends the first rank's weights to the others for the trained model only.
     with _variables({} if is_trained else {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}):
         return original(*args, **kwargs)
