@@ -112,6 +112,15 @@ def slots(write: bool) -> str:
     return pages.table(["SFT, 100 steps of a long run, 1 layer", "Slots with a token", "Graphs", "Late"], rows)
 
 
+def grpo(write: bool) -> str:
+    runs = both(Workload("GRPO", announced_steps=LONG_RUN))
+    rows = [
+        [name, f"{run.a_step['seconds']:.2f}", run.total.graphs, run.late_compiles]
+        for name, run in zip(("Stock", "neuron-hf"), runs, strict=True)
+    ]
+    return pages.table(["GRPO, 20 steps of a long run", "CPU: s a step", "Graphs", "Late"], rows)
+
+
 def flops(write: bool) -> str:
     rows = []
     for trainer in ("SFT", "DPO", "GRPO"):
@@ -163,8 +172,8 @@ def planning(write: bool) -> str:
     return f"Planning a million rows of up to 8,192 tokens takes {time.process_time() - start:.1f} s of CPU time."
 
 
-SECTIONS = {"counts": counts, "slots": slots, "flops": flops, "smollm2": smollm2, "head": head_alone}
-SECTIONS |= {"memory": memory, "planning": planning}
+SECTIONS = {"counts": counts, "slots": slots, "grpo": grpo, "flops": flops, "smollm2": smollm2}
+SECTIONS |= {"head": head_alone, "memory": memory, "planning": planning}
 
 
 def main() -> None:

@@ -92,7 +92,7 @@ def test_a_sharded_model_trains_on_the_bucketed_path(tmp_path, trainer):
     )
     launcher = ["torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(free_port()), "--no-python"]
     command = [sys.executable, "-m", *launcher, sys.executable, "-c", script]
-    environment = processes.environment(processes.NEURON)
+    environment = processes.environment(processes.NEURON | {"NEURON_HF_DISABLE": "fixed_path"})
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert "takes the bucketed path" in done.stderr
