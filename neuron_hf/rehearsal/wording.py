@@ -72,7 +72,7 @@ def verdict(report: Report) -> tuple[bool, str]:
     if report["error"]:
         return False, f"The job failed. {report['error']}"
     if memory["ran_out_in"]:
-        fit = f"It does not fit: the core ran out of memory during {memory['ran_out_in']}"
+        fit = f"It does not fit: the core ran out of memory ({memory['ran_out_in']})"
     else:
         fit = "It fits" if memory["fits"] else "These steps fit, but a batch of the largest planned shape would not"
     if late:

@@ -32,8 +32,9 @@ class Witness(Driver):
         return self.seen | {"error": error and repr(error), "notes": self.notes}
 
 
-def witnessed(body, *arguments):
-    scripts.fork_instead_of_spawning()
+def witnessed(body, *arguments, forks=True):
+    if forks:
+        scripts.fork_instead_of_spawning()
     job = jobs.parse(scripts.write(body), arguments)
     return jobs.run(job, f"{__name__}:Witness", {}, Path(tempfile.mkdtemp()))
 
@@ -60,7 +61,7 @@ CARELESS = """
     tokenizer.push_to_hub("me/tokenizer")
     huggingface_hub.upload_folder(folder_path="out", repo_id=huggingface_hub.create_repo("me/x").repo_id)
     try:
-        huggingface_hub.HfApi(endpoint=os.environ["HUB"]).delete_repo("me/x", token="t")
+        huggingface_hub.HfApi(endpoint=os.environ["HF_ENDPOINT"]).delete_repo("me/x", token="t")
     except PermissionError:
         pass
     trainer = trl.SFTTrainer(
@@ -75,7 +76,7 @@ CARELESS = """
 """
 
 
-def careless_run():
+def careless_run(forks):
     from huggingface_hub import constants, hf_api
 
     requests = []
@@ -87,16 +88,17 @@ def careless_run():
 
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    os.environ["HUB"] = constants.ENDPOINT = hf_api.api.endpoint = f"http://127.0.0.1:{server.server_port}"
+    os.environ["HF_ENDPOINT"] = constants.ENDPOINT = hf_api.api.endpoint = f"http://127.0.0.1:{server.server_port}"
     for name in ("out/old/weights", "out/notes.txt", "best/config.json"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("kept")
     before = files("out", "best")
-    return witnessed(CARELESS, "--output_dir=out"), before, files("out", "best"), requests
+    return witnessed(CARELESS, "--output_dir=out", forks=forks), before, files("out", "best"), requests
 
 
-def test_a_job_plans_for_its_whole_run_stops_early_and_leaves_no_trace():
-    (outcome, before, after, requests), output = processes.call(processes.NEURON, careless_run)
+@pytest.mark.parametrize("forks", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_a_job_plans_for_its_whole_run_stops_early_and_leaves_no_trace(forks):
+    (outcome, before, after, requests), output = processes.call(processes.NEURON, careless_run, forks)
     assert outcome.status == 0, output
     seen = outcome.results[0]
     assert (seen["steps"], seen["planned"], seen["evaluations"]) == (2, 1000, 1)

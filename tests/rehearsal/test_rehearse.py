@@ -253,6 +253,13 @@ def test_a_script_on_two_ranks(tmp_path):
 
 
 @pytest.mark.full
+def test_ranks_that_overflow_are_reported(tmp_path):
+    scripts.write(PLANTED, tmp_path / "train.py")
+    memory = command(tmp_path, "--ranks=2", "train.py", NEURON_HF_EMULATE_MEMORY_GIB=str(0.3 / 1024))["memory"]
+    assert not memory["fits"] and memory["ran_out_in"] == "forward and backward" and memory["parts"]["weights"] > 0
+
+
+@pytest.mark.full
 def test_a_sharded_recipe_holds_half_of_the_weights(tmp_path):
     model = tiny.make_model("qwen3")
     model.save_pretrained(tmp_path / "model")
