@@ -1,8 +1,9 @@
-"""Rewrites the tables of docs/sizing.md: `python -m benchmarks.sizing accuracy|recipes`."""
+"""Rewrites the tables of docs/sizing.md: `python -m benchmarks.sizing accuracy | recipes [NAME ...]`."""
 
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -93,9 +94,9 @@ def train(*overrides: str) -> None:
         Path("peak").write_text(str(torch.neuron.max_memory_allocated()))
 
 
-def compare(case: Case) -> tuple[results.Sizing, int]:
+def compare(name: str) -> tuple[results.Sizing, int]:
     """What shapes alone give, and the emulator's peak. It needs a fresh process with the emulator."""
-    path = write_recipe(case)
+    path = write_recipe(case := CASES[name])
     sizing, recipe = worker.size(path, case.overrides, PROMPT_TOKENS), catalog.resolve(path, case.overrides)
     if recipe.hardware.cores == 1:
         train(*case.overrides)
@@ -121,8 +122,8 @@ def size_in_a_process(name: str) -> tuple[dict[str, Any], float, int]:
 
 def accuracy() -> None:
     rows = []
-    for name, case in CASES.items():
-        sizing, measured = processes.call(processes.NEURON, "benchmarks.sizing:compare", case).value
+    for name in CASES:
+        sizing, measured = processes.call(processes.NEURON, "benchmarks.sizing:compare", name).value
         share = sizing.parts.get(results.ACTIVATIONS, 0) / sizing.peak_bytes
         sizes = (f"{size / 2**20:.2f}" for size in (sizing.peak_bytes, measured))
         rows.append([name, f"{share:.0%}", *sizes, f"{sizing.peak_bytes / measured - 1:+.1%}"])
@@ -131,7 +132,14 @@ def accuracy() -> None:
     pages.replace_section("sizing.md", "accuracy", pages.table(header, rows))
 
 
-def recipes() -> None:
+def documented() -> dict[str, list[str]]:
+    """The cells of each recipe's row."""
+    rows = re.findall(r"^\| (`.*) \|$", (pages.DOCS / "sizing.md").read_text(), re.MULTILINE)
+    return {row.split("`")[1]: row.split(" | ") for row in rows}
+
+
+def recipes(*names: str) -> None:
+    """Rows of other recipes than those named stay as they are."""
     groups = {
         "Weights": (results.WEIGHTS, results.OTHER_MODELS),
         "Gradients, optimizer": (results.GRADIENTS, results.OPTIMIZER),
@@ -139,17 +147,18 @@ def recipes() -> None:
         "Activations, head": (results.ACTIVATIONS, results.HEAD),
         "Generation": (results.CACHE, results.GENERATION),
     }
-    rows = []
-    for name in catalog.names():
+    for name in names or catalog.names():
         sizing, seconds, resident = size_in_a_process(name)
         parts = [sum(sizing["parts"].get(part, 0) for part in group) for group in groups.values()]
         sizes = [f"{size / results.GIB:.1f}" for size in (*parts, sizing["peak_bytes"])]
         cost = f"{seconds:.0f} s, {resident / 1e9:.1f} GB"
-        rows.append([f"`{name}`", sizing["hardware"], *sizes, "yes" if sizing["fits"] else "**no**", cost])
-        print(*rows[-1], sizing["suggestion"] or "", sep="  ", flush=True)
-    table = pages.table(["Recipe", "Hardware", *groups, "Peak", "Fits", "Cost of sizing"], rows)
-    cost = f"The cost is CPU time and the largest process's resident memory, on {pages.processor()}."
-    pages.replace_section("sizing.md", "recipes", f"{table}\n\n{cost}")
+        rows = documented()
+        rows[name] = [f"`{name}`", sizing["hardware"], *sizes, "yes" if sizing["fits"] else "**no**", cost]
+        print(*rows[name], sizing["suggestion"] or "", sep="  ", flush=True)
+        header = ["Recipe", "Hardware", *groups, "Peak", "Fits", "Cost of sizing"]
+        table = pages.table(header, [rows[each] for each in catalog.names() if each in rows])
+        method = f"The cost is CPU time and the largest process's resident memory, on {pages.processor()}."
+        pages.replace_section("sizing.md", "recipes", f"{table}\n\n{method}")
 
 
 if __name__ == "__main__":

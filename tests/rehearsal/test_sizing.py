@@ -1,13 +1,11 @@
 """Shapes alone against real runs on the emulator, and the entry point as a user meets it."""
 
 import json
-import re
 
 import pytest
 import torch
 import transformers
 
-from benchmarks import pages
 from benchmarks import sizing as benchmark
 from neuron_hf.errors import UsageError
 from neuron_hf.recipes import catalog
@@ -16,20 +14,17 @@ from neuron_hf.rehearsal.sizing import results, worker
 from tests.support import processes
 
 DEFAULT_CASES = 4
-CASES = [
-    pytest.param(case, id=name, marks=[pytest.mark.full] * (index >= DEFAULT_CASES))
-    for index, (name, case) in enumerate(benchmark.CASES.items())
-]
+CASES = [pytest.param(name, marks=[pytest.mark.full] * (i >= DEFAULT_CASES)) for i, name in enumerate(benchmark.CASES)]
 # Two layers of Llama 3 70B: 3.8 billion weights, or 57 GiB with gradients and Adam's state.
 WIDE = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 2}
 WIDE |= {"num_attention_heads": 64, "num_key_value_heads": 8}
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_peak_is_that_of_a_real_run(case):
-    found, measured = processes.call(processes.NEURON, benchmark.compare, case).value
+@pytest.mark.parametrize("name", CASES)
+def test_the_peak_is_that_of_a_real_run(name):
+    found, measured = processes.call(processes.NEURON, benchmark.compare, name).value
     assert found.peak_bytes == pytest.approx(measured, rel=0.02)
-    if not case.overrides:  # fp32 throughout, on one core
+    if not benchmark.CASES[name].overrides:  # fp32 throughout, on one core
         weights = pytest.approx(4 * found.parameters, rel=0.001)
         assert (found.parts[results.WEIGHTS], found.parts[results.OPTIMIZER] / 2) == (weights, weights)
 
@@ -114,13 +109,8 @@ def test_a_config_that_cannot_be_trained_is_refused(tmp_path, config, message):
     assert message in processes.call(processes.NEURON, refusal_of, tmp_path).value
 
 
-def rows_in_the_docs():
-    rows = re.findall(r"^\| `([^`]+)` \| (.*) \|$", (pages.DOCS / "sizing.md").read_text(), re.MULTILINE)
-    return {name: cells.split(" | ") for name, cells in rows if name in catalog.names()}
-
-
 def test_every_recipe_has_its_row_in_the_docs():
-    documented = {name: (cells[0], cells[-2]) for name, cells in rows_in_the_docs().items()}
+    documented = {name: (cells[1], cells[-2]) for name, cells in benchmark.documented().items()}
     assert documented == {name: (str(catalog.resolve(name).hardware), "yes") for name in catalog.names()}
 
 
@@ -129,5 +119,6 @@ def test_every_recipe_has_its_row_in_the_docs():
 def test_every_recipe_fits_as_the_docs_say(name):
     found, _, resident = benchmark.size_in_a_process(name)
     assert found["fits"]
-    assert found["peak_bytes"] / results.GIB == pytest.approx(float(rows_in_the_docs()[name][-3]), rel=0.03, abs=0.1)
+    documented = float(benchmark.documented()[name][-3])
+    assert found["peak_bytes"] / results.GIB == pytest.approx(documented, rel=0.03, abs=0.1)
     assert resident < 4e9
