@@ -27,7 +27,7 @@ def is_secret(variable: str) -> bool:
 def headline(machine: Mapping[str, Any], verdict: str) -> str:
     if machine["emulated"]:
         return f"verify {verdict} on the EMULATOR, which says nothing of Trainium"
-    return f"verify {verdict} on {machine['chip']}"
+    return f"verify {verdict} on neuron (chip: {machine['chip']})"
 
 
 def render(

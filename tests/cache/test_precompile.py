@@ -12,7 +12,7 @@ import pytest
 
 from neuron_hf import backend, commands
 from tests.rehearsal import scripts
-from tests.support import processes
+from tests.support import processes, tiny
 
 SCRIPT = """\
 
@@ -97,6 +97,22 @@ def test_a_long_job_stops_once_its_shapes_are_covered(tmp_path):
     assert status == 0, output
     assert "Steps taken: 3." in output
     assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {"model.safetensors": "the user's"}
+
+
+def save_tiny_model(folder):
+    tiny.make_model("llama", layers=1).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+
+
+@pytest.mark.full
+def test_a_recipe(tmp_path):
+    processes.call(processes.NEURON, save_tiny_model, tmp_path / "model")
+    job = ["smollm2-135m-sft", "model_name_or_path=model", "max_steps=6"]
+    environment = processes.environment(processes.NEURON | {"NEURON_HF_CACHE_DIR": str(tmp_path / "cache")})
+    for module, saved in ((["neuron_hf", "precompile"], False), (["neuron_hf.recipes"], True)):
+        done = subprocess.run([sys.executable, "-m", *module, *job], cwd=tmp_path, env=environment, **CAPTURED)
+        assert (done.returncode, (tmp_path / "outputs").exists()) == (0, saved), done.stderr
+    assert "'neuron/compiles': 0," in done.stdout.rpartition("neuron/programs")[2]
 
 
 OWN_LOOP = """\

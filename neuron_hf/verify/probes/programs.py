@@ -61,7 +61,7 @@ def compile_ahead() -> Iterator[Finding]:
 
 
 def run_from_disk() -> Iterator[Finding]:
-    yield within("programs from the disk give right results", error_of(_small_job(DEVICE), _small_job("cpu")), 1e-3)
+    yield within("a second process gets right results", error_of(_small_job(DEVICE), _small_job("cpu")), 1e-3)
     now = backend.counters()
     holds = None if now.programs is None else now.disk_hits == now.programs > 0
     yield expect("a second process compiles nothing", holds, f"programs: {now.programs}, from disk: {now.disk_hits}")
