@@ -8,14 +8,12 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from neuron_hf import log
 from neuron_hf.errors import UsageError
 from neuron_hf.launch import cores, layout, variables
 from neuron_hf.launch.cluster import Cluster, Kubernetes
 from neuron_hf.launch.job import Job
-from neuron_hf.recipes import catalog
+from neuron_hf.recipes import catalog, export
 from neuron_hf.recipes.spelling import unknown
 
 OUTPUT = "{output}"
@@ -152,25 +150,18 @@ def _recipe(request: Request, output: Path, volume: str | None) -> _Work:
     arguments, files = [word, *overrides, *ours], {}
     if volume:
         names_a_file = any(one.strip("'\"]").lower().endswith(catalog.SUFFIXES) for one in arguments)
-        _warn_of_local_paths(recipe, volume, bundled_too=names_a_file)
+        _warn_of_local_paths(recipe, volume)
         if names_a_file:
-            files = {"recipe.yaml": _in_one_file(catalog.resolve(word, arguments[1:]))}
+            files = {"recipe.yaml": export.standalone(catalog.resolve(word, arguments[1:]))}
             arguments = [f"{CARRIED}/recipe.yaml"]
     return _Work("neuron_hf.recipes", True, arguments, recipe.accelerate_config, files)
 
 
-def _in_one_file(recipe: catalog.Recipe) -> str:
-    hardware = {key: size for key, size in dataclasses.asdict(recipe.hardware).items() if key != "dp_replicate"}
-    own = {"recipe_version": catalog.VERSION, "trainer": recipe.trainer, "hardware": hardware}
-    own |= {"dataset_columns": recipe.dataset_columns, "env": recipe.env}
-    return yaml.safe_dump(json.loads(json.dumps(own | recipe.arguments)), sort_keys=False)
-
-
-def _warn_of_local_paths(recipe: catalog.Recipe, volume: str, bundled_too: bool) -> None:
+def _warn_of_local_paths(recipe: catalog.Recipe, volume: str) -> None:
     for key in ("model_name_or_path", "dataset_name"):
         path = str(recipe.arguments.get(key) or "")
         local = os.path.exists(path) and not _inside(path, volume)
-        if local and (bundled_too or not _inside(path, str(catalog.ROOT))):
+        if local and not _inside(path, str(catalog.ROOT)):
             log.warn_once(f"{key} is {path}, on this machine. The pods have only their image and {volume}")
 
 

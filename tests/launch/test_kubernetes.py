@@ -95,16 +95,14 @@ def test_paths_of_this_machine_stay_here(manifests, monkeypatch, messages):
     assert any("NEURON_HF_CACHE_DIR is not passed on" in message for message in messages)
 
 
-@pytest.mark.parametrize("base", ["qwen3-0.6b-grpo", "llama-3.1-70b-sft", "qwen2-vl-2b-lora", "llama-3-8b-sft-gsm8k"])
+@pytest.mark.parametrize("base", ["qwen3-0.6b-grpo", "llama-3.1-70b-sft", "qwen2-vl-2b-lora", "smollm2-135m-sft"])
 def test_a_users_recipe_arrives_whole(manifests, base):
     Path("mine.yaml").write_text(f"extends: {base}\nlearning_rate: 2e-5\nrun_name: 1e5\nenv:\n  A: no\n")
     Path("recipe.yaml").write_text(manifests("--name=a", "mine.yaml", "seed=7")["ConfigMap"]["data"]["recipe.yaml"])
     expected = catalog.resolve(
         "mine.yaml", ["seed=7", "resume_from_checkpoint=true", "output_dir=/shared/runs/a/output"]
     )
-    assert catalog.resolve("recipe.yaml") == dataclasses.replace(
-        expected, name="recipe", description="", model_config=None
-    )
+    assert catalog.resolve("recipe.yaml") == dataclasses.replace(expected, name="recipe")
 
 
 def test_a_variable_that_is_asked_for_goes_in_the_secret_and_beats_our_default(manifests, monkeypatch):
