@@ -1,7 +1,9 @@
 """`neuron-hf rehearse [OPTIONS] SCRIPT.py|RECIPE ...`"""
 
 import argparse
+import io
 import signal
+import sys
 from pathlib import Path
 
 from neuron_hf import jobs
@@ -27,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the user's lines are shown, whatever the locale
     if arguments.shapes_only:
         return _size(arguments)
     job = jobs.parse(arguments.job, arguments.job_arguments)
@@ -54,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _size(arguments: argparse.Namespace) -> int:
     from neuron_hf.rehearsal import sizing
 
-    if arguments.job.endswith(".py"):
+    if jobs.Job(arguments.job).is_script:
         raise UsageError("--shapes-only takes a recipe or a model's name, not a script.")
     if arguments.steps is not None or arguments.ranks is not None:
         raise UsageError(

@@ -29,7 +29,7 @@ class Job(NamedTuple):
 
     @property
     def is_script(self) -> bool:
-        return self.target.endswith(".py")
+        return self.target.lower().endswith(".py")
 
     def recipe(self) -> Any:
         from neuron_hf.recipes import catalog
@@ -54,7 +54,7 @@ def parse(target: str, arguments: Sequence[str] = ()) -> Job:
     if job.is_script:
         if not os.path.isfile(target):
             raise UsageError(f"there is no script {target!r}.")
-    elif os.path.isfile(target) and not target.endswith((".yaml", ".yml")):
+    elif os.path.isfile(target) and not target.lower().endswith((".yaml", ".yml")):
         raise UsageError(f"{target!r} is neither a script (.py) nor a recipe (.yaml).")
     else:
         job.recipe()

@@ -13,7 +13,7 @@ from neuron_hf.trainer_patches.patching import wrap
 _OFF = {"push_to_hub": False, "log_completions_hub_repo": None, "use_vllm": False}
 _HUB_WRITES = ("create_commit", "create_branch", "upload_file", "upload_folder")
 # These become calls that do nothing. Any other write to the Hub is refused.
-_PUSHERS = {
+_PUSHERS: dict[str, list[tuple[str | None, str]]] = {
     "transformers.trainer": [("Trainer", "push_to_hub")],
     "transformers.utils.hub": [("PushToHubMixin", "push_to_hub")],
     "transformers.modeling_utils": [("PreTrainedModel", "push_to_hub")],

@@ -72,7 +72,7 @@ def _late_compiles(rank: Mapping[str, Any]) -> int | None:
 
 def _memory(seen: Mapping[str, Any], capacity: int) -> dict[str, Any]:
     phases = [phase | {"bytes": sum(phase["parts"].values())} for phase in seen["phases"]]
-    peak = max(phases, key=lambda phase: phase["bytes"], default={"name": None, "bytes": 0, "parts": {}})
+    peak: Any = max(phases, key=lambda phase: phase["bytes"], default={"name": None, "bytes": 0, "parts": {}})
     figures = {"peak_bytes": peak["bytes"], "peak_phase": peak["name"], "parts": peak["parts"], "phases": phases}
     return {"fits": peak["bytes"] <= capacity, "capacity_bytes": capacity, **seen, **figures}
 
