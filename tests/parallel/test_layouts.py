@@ -21,7 +21,8 @@ LAYOUTS = {
 FOUR_KV_HEADS = {"num_key_value_heads": 4}
 TRAINERS = {
     "SFT": Cell("SFT", model=FOUR_KV_HEADS),
-    "DPO": Cell("DPO", family="llama", model=FOUR_KV_HEADS),
+    # At the usual rate one margin is 2e-6, and rounding decides whether that row counts as right.
+    "DPO": Cell("DPO", family="llama", model=FOUR_KV_HEADS, config={"learning_rate": 2e-3}),
     "GRPO": Cell("GRPO", model=FOUR_KV_HEADS, config={"beta": 0.1}),
 }
 IN_CI = {("SFT", "DP 2"), ("DPO", "FSDP2 2"), ("GRPO", "TP 2")}
