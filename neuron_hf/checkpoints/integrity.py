@@ -61,7 +61,8 @@ def fault(folder: Path, *, needs_state: bool = True) -> str | None:
 
 def is_cut_short(path: Path) -> bool:
     if path.name == STATE or path.name.endswith(".index.json"):
-        return _json_object(path) is None
+        # A file that has its closing brace holds someone's typo. That must stop a resume, not send it further back.
+        return _json_object(path) is None and b"\n}" not in path.read_bytes()
     if path.suffix == ".safetensors":
         try:
             with safe_open(path, "numpy"):

@@ -154,15 +154,9 @@ def nodes_one_save_apart(function, step, shared):
     return [(jobs.steps_in(out), jobs.same_weights("unbroken-0/out", out)) for out in outs]
 
 
-@pytest.mark.parametrize(
-    ("function", "step"),
-    [
-        ("seal", 4),
-        pytest.param("seal", 2, marks=pytest.mark.full),
-        pytest.param("publish", 2, marks=pytest.mark.full),
-        pytest.param("publish", 4, marks=pytest.mark.full),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("function", ["seal", "publish"])
+@pytest.mark.parametrize("step", [2, 4])
 def test_nodes_with_their_own_disks_resume_from_one_step(function, step):
     assert runs.value(jobs.EAGER, nodes_one_save_apart, function, step, False) == [([6], True)] * 2
 

@@ -79,6 +79,12 @@ def test_edits_and_additions_tear_nothing(run):
     assert last_step(run) == 6
 
 
+def test_a_typo_in_the_state_is_left_for_the_resume_to_refuse(run):
+    state = run / "checkpoint-6/trainer_state.json"
+    state.write_text(state.read_text().replace("\n}", ",\n}"))
+    assert last_step(run) == 6
+
+
 def test_a_hand_written_loop_keeps_its_checkpoints(unmarked):
     for path in (*unmarked.glob("*/trainer_state.json"), *unmarked.glob("*/training_args.bin")):
         path.unlink()
