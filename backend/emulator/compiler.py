@@ -55,7 +55,8 @@ def _lower(model: str, direction: str, graph: fx.GraphModule, inputs: list[Any])
         record = metrics.GraphRecord(entry.digest, direction, model, collectives, len(operations), time.time())
         metrics.graph_records.append(record)
 
-    outputs = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]
+    results: Any = graph.graph.output_node().args[0]
+    outputs = [getattr(node, "meta", {}).get("val") for node in results]
     restore_mutations(graph.graph)
     # Generated code drops each value after its last use. Boxed, it also empties the list that holds the inputs.
     graph.graph.set_codegen(fx.graph._BoxedCodeGen())

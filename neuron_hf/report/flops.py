@@ -10,9 +10,9 @@ def of_a_token(model: Any) -> float:
 
     Attention's scores, recomputation, generation and other models are left out, so an MFU from this is on the low side.
     """
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    chosen_experts = getattr(config, "num_experts_per_tok", None)
+    chosen_experts = getattr(config, "num_experts_per_tok", None) or 0
     flops = 0.0
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding):  # a look-up. A tied head counts, as the module that it is
