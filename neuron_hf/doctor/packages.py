@@ -53,7 +53,7 @@ def _impostor(name: str, package: metadata.Distribution) -> Finding | None:
 
 
 def _is_placeholder(name: str, package: metadata.Distribution) -> bool:
-    version, summary = _version(package), package.metadata.get("Summary") or ""
+    version, summary = _version(package), "".join(package.metadata.get_all("Summary") or ())
     if "placeholder" in summary.lower() or (version is not None and version < Version(FIRST_REAL[name])):
         return True
     if name in (NEURONX, "neuronx-cc", "nki") or not package.files:
@@ -99,7 +99,7 @@ def _is_a_backend(package: metadata.Distribution) -> bool:
 
 def _find(name: str) -> metadata.Distribution | None:
     """A folder that an interrupted install left without a version is no package."""
-    return next((package for package in metadata.distributions(name=name) if package.metadata.get("Version")), None)
+    return next((package for package in metadata.distributions(name=name) if "Version" in package.metadata), None)
 
 
 def _version(package: metadata.Distribution) -> Version | None:
