@@ -183,7 +183,7 @@ class Engine:
     @contextmanager
     def _gathered(self, autocast: torch.dtype | None) -> Iterator[None]:
         """A sharded model is gathered once, by all ranks. After that, each goes at its own pace."""
-        model = self._model()
+        model: Any = self._model()
         if self._twin is not None or not (host_group.is_distributed() and shards.is_sharded(model)):
             yield
             return

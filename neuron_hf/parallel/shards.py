@@ -60,7 +60,7 @@ def local(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
     if split_dimension(weight) == 0:
         mesh: Any = tensor_mesh(weight)
         rows = len(own_range(rows, mesh.get_local_rank(), mesh.size()))
-    piece = weight.detach().to_local().to(dtype or weight.dtype)
+    piece = weight.to_local().detach().to(dtype or weight.dtype)
     for index, axis in enumerate(_axes(weight)):
         if axis != TP and not weight.placements[index].is_replicate():
             piece = _gather_rows(piece, rows, weight.device_mesh.get_group(index))

@@ -116,8 +116,9 @@ class Scorer:
             projection,
             self.plan.tile,
             options.outputs,
-            *(None if ids is None else ids[labelled] for ids in (support_ids, score_ids)),
-            split=split,
+            None if support_ids is None else support_ids[labelled],
+            None if score_ids is None else score_ids[labelled],
+            split,
         )
         results = {
             name: values.new_zeros(*labelled.shape, *values.shape[1:]).index_put((labelled,), values)
