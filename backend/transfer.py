@@ -1,6 +1,7 @@
 """Copies between host and device that wait as seldom as they can."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from neuron_hf.backend import DEVICE
 
 _NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}
+_has_no_values = False
 
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,7 +24,19 @@ def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     for copy, tensor in zip(copies, tensors, strict=True):
         copy.copy_(tensor.detach(), non_blocking=True)
     torch.accelerator.current_stream().synchronize()
-    return copies
+    # Sums of 1 have a logarithm, and integers of 0 are valid tokens and lowered flags.
+    return [copy.fill_(int(copy.is_floating_point())) for copy in copies] if _has_no_values else copies
+
+
+@contextmanager
+def without_values() -> Iterator[None]:
+    """For when the device only compiles. Downloads are still made, but give harmless numbers."""
+    global _has_no_values
+    _has_no_values = True
+    try:
+        yield
+    finally:
+        _has_no_values = False
 
 
 def fetch(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:

@@ -6,8 +6,7 @@ and the values that the host reads.
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,30 +25,9 @@ def compiling_only() -> Iterator[None]:
     torch.accelerator.synchronize()
     torch._dynamo.reset()  # the graphs compiled so far would give their placeholders as they are
     lower = functools.partial(_lower, common.aot_module_simplified)
-    download = transfer.download
-    _rebind(download, _harmless_values)
-    try:
-        with compile_only(), overridden(common, aot_module_simplified=lower):
-            yield
-            torch.accelerator.synchronize()  # compiles are queued
-    finally:
-        _rebind(_harmless_values, download)
-
-
-def _harmless_values(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Sums of 1 have a logarithm, and integers of 0 are valid tokens and lowered flags."""
-    # A download of a view is a program of its own, so it is still made.
-    return [copy.fill_(int(copy.is_floating_point())) for copy in _download(tensors)]
-
-
-_download = transfer.download
-
-
-def _rebind(old: object, new: object) -> None:
-    """Modules import `download` by name."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("neuron_hf.") and vars(module).get("download") is old:
-            vars(module)["download"] = new
+    with transfer.without_values(), compile_only(), overridden(common, aot_module_simplified=lower):
+        yield
+        torch.accelerator.synchronize()  # compiles are queued
 
 
 def _lower(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
