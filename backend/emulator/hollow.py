@@ -92,8 +92,8 @@ class _Device:
                 outputs = run(graph, inputs)
             self._graphs[graph] = scratch.nbytes, _describe(outputs, [each() for each in weak])
             return outputs
-        scratch, results = self._graphs[graph]
-        self._memory.borrow(scratch)
+        scratch_bytes, results = self._graphs[graph]
+        self._memory.borrow(scratch_bytes)
         shared = {result.storage for result in results if isinstance(result, _Result)}
         storages = {place: each.untyped_storage() for place, each in enumerate(_tensors(inputs)) if place in shared}
         inputs.clear()
