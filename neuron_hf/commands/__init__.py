@@ -30,7 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(name, help=purpose, description=f"{purpose}.", allow_abbrev=False)
         if words[:1] == [name]:
             importlib.import_module(f"{__name__}.{name}").add_arguments(subparser)
-    arguments = parser.parse_args(words)
+    if not words:
+        parser.print_help(sys.stderr)
+        return 2
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:  # argparse would show the usage of `neuron-hf`, which has none of the command's options
+        subparsers.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         return importlib.import_module(f"{__name__}.{words[0]}").run(arguments)
     except UsageError as error:

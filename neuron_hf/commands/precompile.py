@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from neuron_hf import jobs
+from neuron_hf import backend, jobs
 from neuron_hf.backend import aws, cache
 from neuron_hf.errors import UsageError
 
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    jobs.check_order(arguments.job_arguments, jobs.Job(arguments.job).is_script, ["--execute"])
     job = jobs.parse(arguments.job, arguments.job_arguments)
     _check(job, arguments.ranks)
     with tempfile.TemporaryDirectory(prefix="neuron-hf-precompile-") as scratch:
@@ -42,10 +43,22 @@ def _check(job: jobs.Job, ranks: int | None) -> None:
         raise UsageError(f"--ranks must be 1 or more, not {ranks}.")
     if cache.compiler() != cache.EMULATOR and not aws.installed():
         raise UsageError("there is no neuron device. Precompile on Trainium, or set NEURON_HF_EMULATE=1.")
+    _check_cores(job, ranks or 1)
     for problem in cache.problems():
         if not cache.is_on() or not cache.can_write():
             raise UsageError(f"{problem.what}. {problem.fix}")
         print(f"warning: {problem.what}. {problem.fix}", file=sys.stderr)
+
+
+def _check_cores(job: jobs.Job, ranks: int) -> None:
+    """Otherwise a process would start for each rank, and most of them would find no core."""
+    if not job.is_script:
+        ranks = job.recipe().hardware.cores
+    if ranks > 1 and backend.available() and ranks > (present := backend.describe().cores):
+        raise UsageError(
+            f"the job needs {ranks} cores, and this machine has {present}. Precompile on one machine that can run it, "
+            "or let its first run fill a shared cache."
+        )
 
 
 def _report(results: list[dict[str, Any]]) -> int:

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the user's lines are shown, whatever the locale
+    jobs.check_order(arguments.job_arguments, jobs.Job(arguments.job).is_script, ["--strict", "--shapes-only"])
     if arguments.shapes_only:
         return _size(arguments)
     job = jobs.parse(arguments.job, arguments.job_arguments)
@@ -71,4 +72,5 @@ def _size(arguments: argparse.Namespace) -> int:
     print(wording.printable(str(sized)))
     rehearsal.clear(folder)
     rehearsal.write_json(folder, sized.as_json())
+    print(wording.printable(f"See {folder / rehearsal.JSON}, in place of any earlier report."), file=sys.stderr)
     return int(arguments.strict and not sized.fits)

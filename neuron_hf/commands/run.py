@@ -3,9 +3,10 @@
 import argparse
 from typing import Any
 
-from neuron_hf import log
+from neuron_hf import jobs, log
 from neuron_hf.errors import UsageError
 from neuron_hf.launch import cluster, kubernetes, local, node, planning, slurm, tools
+from neuron_hf.recipes import catalog
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     words = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
     if not words:
         raise UsageError("Name a script or a recipe. `neuron-hf recipes` lists the recipes.")
+    jobs.check_order(words[1:], not catalog.is_recipe(words[0]), ["--dry-run", "--local"])
     by_hand = arguments.node is not None or arguments.first_node is not None
     target = None if arguments.local or by_hand else cluster.load()
     options = {name: getattr(arguments, name) for name in ("name", "nodes", "cores", "config", "env", "grace")}

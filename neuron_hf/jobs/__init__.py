@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from neuron_hf import log
 from neuron_hf.errors import UsageError
 
 # A child is a run of its own, even if this process is a rank of another.
@@ -47,6 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "job_arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments, or key=value overrides"
     )
+
+
+def check_order(arguments: Sequence[str], is_script: bool, switches: Sequence[str]) -> None:
+    """A switch after the job is not the command's, so a dry run would train and a strict rehearsal would pass."""
+    for switch in switches:
+        if switch in arguments and not is_script:
+            raise UsageError(f"{switch} goes before the recipe: only key=value may follow it.")
+        if switch in arguments:
+            log.warn_once(f"{switch} follows the script, so only the script gets it. neuron-hf's options go before it.")
 
 
 def parse(target: str, arguments: Sequence[str] = ()) -> Job:

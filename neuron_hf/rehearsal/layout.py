@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ def emulable(job: Job) -> tuple[Job, list[str]]:
     """The recipe as it can run here, and notes on what was changed."""
     recipe, notes = job.recipe(), []
     stated = recipe.hardware
-    shapes_only = f"`neuron-hf rehearse --shapes-only {job.target}` sizes it in full, from the model's config alone."
+    words = shlex.join([job.target, *job.arguments])
+    shapes_only = f"`neuron-hf rehearse --shapes-only {words}` sizes it in full, from the model's config alone."
     if stated.sharded and stated.cores > MOST_RANKS:
         raise UsageError(
             f"{recipe.name} is laid out for {stated}, and the emulator has {MOST_RANKS} cores. {shapes_only}"

@@ -204,6 +204,7 @@ def test_the_report_stays_out_of_the_output_folder():
         (["--shapes-only", __file__], "not a script"),
         (["llama-3.1-405b-sft"], "--shapes-only llama-3.1-405b-sft"),
         (["llama-3.1-405b-sft", "hardware=1-core"], "this machine has"),
+        (["llama-3.1-405b-sft", "run_name=a b"], "--shapes-only llama-3.1-405b-sft 'run_name=a b'`"),
     ],
 )
 def test_bad_requests_are_refused_at_once(words, complaint, capsys):
