@@ -31,8 +31,9 @@ def apply(module: ModuleType, undo: ExitStack) -> None:
         wrap(module.Trainer, "_sync_replicated_trainable_parameters", _leave_unsharded_weights, undo)
         wrap(module.Trainer, "training_step", _training_step, undo)
     elif module.__name__ == "transformers.modeling_utils":
-        from transformers.distributed import mixin
+        from transformers.distributed import fsdp, mixin
 
+        wrap(fsdp, "fully_shard", _shard_experts_evenly, undo)
         wrap(mixin, "apply_fully_sharded_data_parallelism", _shard_tied_weight_once, undo)
         wrap(mixin, "initialize_distributed_mesh", _start_device, undo)
     elif module.__name__.endswith("_config"):
@@ -85,6 +86,23 @@ def _shard_tied_weight_once(original: Callable[..., Any], model: Any, meshes: An
     head.weight = embedding.weight
     with overridden(fsdp, is_norm_and_head_pair=lambda *_: True):  # which makes one unit of all that stay gathered
         return original(model, meshes, plan | {names[head]: _STAYS_GATHERED}, *args)
+
+
+def _shard_experts_evenly(original: Callable[..., Any], module: Any, *, mesh: Any, **options: Any) -> Any:
+    """FSDP2 cuts a weight's first dimension and pads it to the number of ranks, which may be many times the experts.
+
+    The last dimension is the one that the loader can cut too: it joins two projections along the middle one.
+    """
+    from torch.distributed.tensor import Shard
+
+    if mesh.device_type != DEVICE:
+        return original(module, mesh=mesh, **options)
+    ranks = mesh.size(mesh.ndim - 1)
+
+    def placement(weight: Any) -> Any:
+        return Shard(2) if weight.ndim == 3 and weight.size(0) % ranks and weight.size(2) % ranks == 0 else None
+
+    return original(module, mesh=mesh, **{"shard_placement_fn": placement} | options)
 
 
 def _hash_shards(original: Callable[..., str], model: Any) -> str:

@@ -56,14 +56,15 @@ def local(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
         return weight
     if not is_fsdp_shard(weight):
         return weight.to_local()
-    rows = len(weight)
-    if split_dimension(weight) == 0:
+    sizes = list(weight.shape)
+    if (split := split_dimension(weight)) is not None:
         mesh: Any = tensor_mesh(weight)
-        rows = len(own_range(rows, mesh.get_local_rank(), mesh.size()))
+        sizes[split] = len(own_range(sizes[split], mesh.get_local_rank(), mesh.size()))
     piece = weight.to_local().detach().to(dtype or weight.dtype)
     for index, axis in enumerate(_axes(weight)):
-        if axis != TP and not weight.placements[index].is_replicate():
-            piece = _gather_rows(piece, rows, weight.device_mesh.get_group(index))
+        if axis != TP and (cut := getattr(weight.placements[index], "dim", None)) is not None:
+            whole = _gather_rows(piece.transpose(0, cut), sizes[cut], weight.device_mesh.get_group(index))
+            piece = whole.transpose(0, cut).contiguous()
     return piece
 
 

@@ -62,6 +62,8 @@ def on_a_shared_disk(arguments):
 
 
 PRECOMPUTES = {"precompute_ref_log_probs": True}
+THREE_EXPERTS = {"num_local_experts": 3}
+UNBALANCED = {"router_aux_loss_coef": 0.0}  # each rank balances its own tokens, as in stock
 ALL_LINEAR = {"target_modules": "all-linear"}
 UNEVEN = {"vocab_size": 203, "attention_bias": True, "mlp_bias": True}
 SPECIAL = {
@@ -72,7 +74,8 @@ SPECIAL = {
     "LoRA by Accelerate": (Cell("GRPO", lora=ALL_LINEAR, customise=loaded_by_the_script), Layout(shards=2)),
     "biases, odd vocabulary": (Cell("SFT", family="llama", model=UNEVEN), Layout(shards=2, peers=2)),
     "precomputed reference": (Cell("DPO", config=PRECOMPUTES, customise=on_a_shared_disk), Layout(peers=2)),
-    "experts": (Cell("SFT", family="qwen3_moe", config={"router_aux_loss_coef": 0.0}), Layout(shards=2)),
+    "experts": (Cell("SFT", family="qwen3_moe", config=UNBALANCED), Layout(shards=2)),
+    "uneven experts": (Cell("SFT", family="mixtral", model=THREE_EXPERTS, config=UNBALANCED), Layout(shards=2)),
     "Gemma 2": (Cell("SFT", family="gemma2"), Layout(peers=2)),
     "KTO": (Cell("KTO"), Layout(peers=2)),
     "KTO, FSDP2": (Cell("KTO", config={"loss_type": "apo_zero_unpaired"}), Layout(shards=2)),

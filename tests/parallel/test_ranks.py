@@ -23,9 +23,9 @@ def load(layout, family="qwen3", **sizes):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config), stock
 
 
-def generate_unevenly(layout):
+def generate_unevenly(layout, family="llama", **sizes):
     """The first group stops after 2 tokens. The other goes on, with a prompt that outgrows its first plan."""
-    model, stock = load(layout, "llama", vocab_size=203)
+    model, stock = load(layout, family, vocab_size=203, **sizes)
     is_first = dist.get_rank() < layout.peers
     results = []
     for length, tokens in ((5, 2), (5, 2) if is_first else (300, 40)):
@@ -47,6 +47,12 @@ def test_a_rank_whose_generation_ends_early_hangs_nothing(layout):
     samples = [sampled for _, sampled in ranks]
     assert samples[0] != samples[-1]
     assert samples[0] == samples[layout.peers - 1]
+
+
+@pytest.mark.full
+def test_experts_that_are_cut_along_their_last_dimension_generate():
+    ranks = jobs.on_ranks(2, {}, generate_unevenly, Layout(shards=2), "mixtral", num_local_experts=3).value
+    assert all(ours == stock for results, _ in ranks for ours, stock in results)
 
 
 def score(model, lengths):

@@ -26,7 +26,7 @@ class Watch(transformers.TrainerCallback):
         self.programs, self.folders, self.weights = [], [], None
 
     def on_step_begin(self, args, state, control, model, **_):
-        if not hasattr(model, "peft_config") and not args.fsdp:
+        if not hasattr(model, "peft_config") and args.world_size == 1:
             self.weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
 
     def on_step_end(self, args, state, control, **_):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from accelerate import ParallelismConfig
 
 from tests.support import processes, releases
 from tests.vllm import runs
@@ -171,13 +172,18 @@ def train_and_report(trainer):
     return runs.summary(trainer, watch) | {"has_client": hasattr(trainer.vllm_generation, "vllm_client")}
 
 
+TP = ParallelismConfig(tp_size=2)
+
+
 def move_the_shards_and_sync(trainer):
     class Sync(transformers.TrainerCallback):
         @torch.no_grad()
         def on_train_begin(self, *args, **kwargs):  # by now the model is sharded
             for weight in trainer.model.parameters():
-                if weight.requires_grad:
+                if weight.requires_grad and hasattr(weight, "to_local"):
                     weight.to_local().add_(0.05 * (1 + trainer.args.process_index))
+                elif weight.requires_grad:
+                    weight.add_(0.05)
             trainer.vllm_generation.sync_weights()
             raise InterruptedError
 
@@ -237,6 +243,16 @@ def test_a_sharded_model(weights):
     run = processes.call(processes.NEURON, on_two_ranks, move_the_shards_and_sync, weights=weights, fsdp=True)
     errors, loads = run.value
     assert errors == [None, None] and len(loads) == 1
+
+
+@full
+@pytest.mark.parametrize("layout", [{"fsdp": True}, {"parallelism_config": TP}], ids=["FSDP2", "TP"])
+def test_a_whole_run_of_a_sharded_model(layout):
+    ranks, _ = processes.call(processes.NEURON, on_two_ranks, **layout).value
+    for run in ranks:
+        assert isinstance(run, dict), run
+        assert_on_policy(run)
+        assert_no_late_compile(run)
 
 
 @full

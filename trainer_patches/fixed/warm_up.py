@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from neuron_hf.head.blocks import Transform
 from neuron_hf.model.steering import overridden
-from neuron_hf.parallel import lockstep
+from neuron_hf.parallel import fsdp, lockstep
 from neuron_hf.scoring.scorer import Batch, Scorer
 from neuron_hf.shapes.shape import Shape
 from neuron_hf.trainer_patches.fixed import distillation, passes, roles, routing
@@ -38,6 +38,8 @@ def _untouched(model: torch.nn.Module) -> Iterator[None]:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
+        lockstep.release()
+        fsdp.reshard(model)
         model.zero_grad()  # Trainer has just done the same
         for module, mode in modes:
             module.training = mode
