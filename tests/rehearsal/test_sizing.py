@@ -13,8 +13,8 @@ from neuron_hf.rehearsal import sizing
 from neuron_hf.rehearsal.sizing import results, worker
 from tests.support import processes
 
-DEFAULT_CASES = 4
-CASES = [pytest.param(name, marks=[pytest.mark.full] * (i >= DEFAULT_CASES)) for i, name in enumerate(benchmark.CASES)]
+IN_CI = ("Qwen3, fp32", "Mistral")
+CASES = [pytest.param(name, marks=[pytest.mark.full] * (not name.startswith(IN_CI))) for name in benchmark.CASES]
 # Two layers of Llama 3 70B: 3.8 billion weights, or 57 GiB with gradients and Adam's state.
 WIDE = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 2}
 WIDE |= {"num_attention_heads": 64, "num_key_value_heads": 8}

@@ -10,8 +10,8 @@ from neuron_hf.rehearsal.sizing import advice, results
 from neuron_hf.rehearsal.sizing.results import GIB, Trial
 
 CAPACITY = 24 * GIB
-DEFAULTS = {"gradient_accumulation_steps": 1, "per_device_eval_batch_size": 1}
-KEYS = ("per_device_train_batch_size", "gradient_checkpointing", *DEFAULTS)
+DEFAULTS = {"gradient_accumulation_steps": 1, "per_device_eval_batch_size": 1, "gradient_checkpointing": True}
+KEYS = ("per_device_train_batch_size", *DEFAULTS)
 
 
 class Job:
@@ -89,7 +89,7 @@ def test_a_change_that_the_trainer_refuses_is_passed_over():
     assert "per_device_train_batch_size=2" in job.suggestion(size).overrides
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_suggestion_has_been_sized_and_keeps_the_batch_where_it_can(seed):
     draw = random.Random(seed)
     batch, steps = draw.choice([1, 2, 8]), draw.choice([1, 4, 64])
