@@ -49,11 +49,13 @@ def _construct(
         or args.device.type != DEVICE
     ):
         return original(trainer, model, args, *a, **kw)
-    only_model, args.save_only_model = args.save_only_model, True  # or it refuses what we provide
+    if args.save_only_model and args.load_best_model_at_end:
+        raise ValueError("A sharded model reloads its best weights from its shards. Turn `save_only_model` off.")
+    strategy, args.save_strategy = args.save_strategy, type(args.save_strategy)("no")  # or it refuses what we provide
     try:
         original(trainer, model, args, *a, **kw)
     finally:
-        args.save_only_model = only_model
+        args.save_strategy = strategy
 
 
 def _save_model(

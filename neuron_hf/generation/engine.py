@@ -112,10 +112,11 @@ class Engine:
     ) -> None:
         """Fill in each request's tokens. `dtype` is the compute dtype, unless `prepare` has fixed one."""
         autocast = self._autocast(dtype)
+        lockstep.agree_on_prompts([(request.prompt, request.limit) for request in requests], _peers(self._model()))
         if sampling.temperature is not None:
             for request, seed in zip(requests, _seeds(len(requests), _peers(self._model())), strict=True):
                 request.seed = seed
-        with self._gathered(autocast):
+        with self.gathered(autocast):
             # Requests that outgrow the cache go on under a larger plan, with what they have written as their prompt.
             while unfinished := [request for request in requests if not request.finished]:
                 plan = self._plan_covering(unfinished, autocast)
@@ -168,7 +169,7 @@ class Engine:
         """One job for each shape that has not run yet. A width of 0 stands for prefill."""
 
         def job(width: int, context: int) -> None:
-            with self._gathered(autocast), self._open(plan, sampling, autocast, logprobs) as runner:
+            with self.gathered(autocast), self._open(plan, sampling, autocast, logprobs) as runner:
                 if width:
                     runner.decode([None] * width, [context])
                 else:
@@ -181,15 +182,15 @@ class Engine:
         return [functools.partial(job, *shape) for shape in shapes if (*setting, *shape) not in self._warm]
 
     @contextmanager
-    def _gathered(self, autocast: torch.dtype | None) -> Iterator[None]:
-        """A sharded model is gathered once, by all ranks. After that, each goes at its own pace."""
+    def gathered(self, dtype: torch.dtype | None = None) -> Iterator[None]:
+        """A sharded model is gathered once, by all ranks. Inside, each generates as often as it likes."""
         model: Any = self._model()
         if self._twin is not None or not (host_group.is_distributed() and shards.is_sharded(model)):
             yield
             return
         lockstep.meet()
         with torch.inference_mode(False), torch.no_grad():
-            self._twin = twin_of(model, autocast)
+            self._twin = twin_of(model, self._autocast(dtype))
         try:
             yield
         finally:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from neuron_hf.parallel import host_group
 
-_FSDP_COLLECTIVES = ("all_gather_single", "reduce_scatter_single")
+_FSDP_COLLECTIVES = ("all_gather_single", "reduce_scatter_single", "all_reduce")
 _until_released: ExitStack | None = None
 
 
@@ -29,14 +29,26 @@ def agree(is_new: bool, content: tuple[np.ndarray, ...], peers: int) -> None:
     collectives until `release`. Tensor-parallel peers must bring the same `content`."""
     checksum = functools.reduce(lambda so_far, part: zlib.crc32(part.tobytes(), so_far), content, 0)
     news, checksums = host_group.gather(torch.tensor([[is_new, checksum]])).unbind(1)
-    checksums = checksums.reshape(-1, peers)
-    if (checksums != checksums[:, :1]).any():
-        raise RuntimeError(
-            "The ranks of a tensor-parallel group were given different batches. The dataset, its transforms and any "
-            "tools must give the same result on each of them: seed what is random."
-        )
+    _check_alike(checksums.reshape(-1, peers))
     if news.any():
         _hold()
+
+
+def agree_on_prompts(requests: list[tuple[Any, ...]], peers: int) -> None:
+    """Among tensor-parallel peers only: other ranks generate as often as they like."""
+    if peers > 1:
+        mine = torch.tensor([zlib.crc32(repr(requests).encode())])
+        checksums = [torch.empty_like(mine) for _ in range(peers)]
+        dist.all_gather(checksums, mine, group=host_group.neighbours(peers))
+        _check_alike(torch.cat(checksums)[None])
+
+
+def _check_alike(by_group: torch.Tensor) -> None:
+    if (by_group != by_group[:, :1]).any():
+        raise RuntimeError(
+            "The ranks of a tensor-parallel group were given different batches. The dataset, its transforms, tools and "
+            "callbacks must give the same inputs on each of them: seed what is random, and do not split by rank."
+        )
 
 
 def release() -> None:
@@ -56,5 +68,6 @@ def _hold() -> None:
 
 
 def _after_meeting(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    meet()
+    if not any(isinstance(value, torch.Tensor) and value.is_cpu for value in (*args, *kwargs.values())):
+        meet()
     return collective(*args, **kwargs)

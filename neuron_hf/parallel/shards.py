@@ -56,6 +56,11 @@ def local(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
         return weight
     if not is_fsdp_shard(weight):
         return weight.to_local()
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            "A trained weight is still sharded where it is used, so it would get no gradient. Add copies such as "
+            "`modules_to_save` before the model is sharded, and shard the LM head in one unit with the final norm."
+        )
     sizes = list(weight.shape)
     if (split := split_dimension(weight)) is not None:
         mesh: Any = tensor_mesh(weight)

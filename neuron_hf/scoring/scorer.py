@@ -82,14 +82,8 @@ class Scorer:
     def head(self, transform: Transform) -> tuple[Projection, Split]:
         """To be called after `hidden`, for which FSDP2 gathers the head too."""
         head = self.model.get_output_embeddings()
-        weight = head.weight
-        if shards.is_fsdp_shard(weight) and weight.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                "FSDP2 keeps the LM head sharded while the final norm runs. Shard the two as one group that stays "
-                "gathered, as Accelerate and Transformers do by default, or set NEURON_HF_DISABLE=fixed_path."
-            )
         bias = None if head.bias is None else shards.local(head.bias)
-        return Projection(shards.local(weight), bias, transform), Split.of(weight)
+        return Projection(shards.local(head.weight), bias, transform), Split.of(head.weight)
 
     def token_scores(
         self,

@@ -1,5 +1,6 @@
 """Each layout, in real processes, against stock TRL in one CPU process at the same global batch."""
 
+import accelerate
 import pytest
 import transformers
 
@@ -41,6 +42,10 @@ def with_distributed_config(arguments):
     arguments["args"].model_init_kwargs = None
 
 
+def with_an_accelerator(arguments):
+    accelerate.Accelerator()
+
+
 def without_labels_on_one_rank(arguments):
     """The second rank's rows of the first batch are all prompt."""
     rows = [{"input_ids": list(range(5, 25 + row))} for row in range(24)]
@@ -80,6 +85,9 @@ SPECIAL = {
     "KTO": (Cell("KTO"), Layout(peers=2)),
     "KTO, FSDP2": (Cell("KTO", config={"loss_type": "apo_zero_unpaired"}), Layout(shards=2)),
     "Reward": (Cell("Reward"), Layout(shards=2, peers=2)),
+    "Reward, LoRA": (Cell("Reward", lora=ALL_LINEAR | {"task_type": "SEQ_CLS"}), Layout(shards=2)),
+    "PiSSA": (Cell("SFT", lora={"init_lora_weights": "pissa"}), Layout(shards=2)),
+    "an Accelerator of its own": (Cell("DPO", customise=with_an_accelerator), Layout(shards=2)),
     "RLOO": (Cell("RLOO"), Layout(shards=2)),
     "Distillation": (Cell("Distillation", family="llama"), Layout(peers=2)),
     # Stock averages the ranks' own means in evaluation, which is not the mean of the batch.

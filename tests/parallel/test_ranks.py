@@ -92,11 +92,34 @@ def disagree():
     model, _ = load(Layout(peers=2), layers=1)
     with pytest.raises(RuntimeError, match="different batches"):
         score(model, [20 + dist.get_rank()])
+    with pytest.raises(RuntimeError, match="different batches"):
+        model.generate(torch.tensor([[5, 6 + dist.get_rank()]]), max_new_tokens=2)
     return True
 
 
 def test_peers_with_different_batches_stop():
     assert jobs.on_ranks(2, {}, disagree).value == [True, True]
+
+
+def train_with_more_turns_on_one_rank(layout):
+    """As with tools, where only the rows that call one generate again."""
+    trainer = jobs.build(Cell("GRPO", config={"max_steps": 1, "eval_strategy": "no"}), layout)
+    once = trainer.model.generate
+
+    def generate(**options):
+        if dist.get_rank():
+            once(**options)
+        return once(**options)
+
+    trainer.model.generate = generate
+    trainer.train()
+    return len(trainer.sampled)
+
+
+@pytest.mark.full
+def test_ranks_may_generate_different_numbers_of_turns():
+    layout = Layout(shards=2)
+    assert jobs.on_ranks(2, layout.variables, train_with_more_turns_on_one_rank, layout).value == [1, 2]
 
 
 def refusal(cell, layout):
@@ -111,10 +134,12 @@ def refusal(cell, layout):
         (Cell("SFT", model={"num_key_value_heads": 1}), "cannot share the model's 1 key-value heads"),
         (Cell("SFT", customise=loaded_by_the_script), "Give the trainer its name or folder"),
         (Cell("GRPO", config={"num_generations": 16, "eval_strategy": "no"}), "groups of 16 do not divide"),
+        (Cell("SFT", lora={"use_dora": True}), "`use_dora` needs the model's whole weights"),
+        (Cell("SFT", config={"save_only_model": True, "load_best_model_at_end": True}), "Turn `save_only_model` off"),
     ],
-    ids=["heads", "loaded", "groups"],
+    ids=["heads", "loaded", "groups", "DoRA", "best model"],
 )
-def test_a_layout_that_cannot_work_is_refused_before_loading(cell, words):
+def test_a_layout_that_cannot_work_is_refused_before_training(cell, words):
     layout = Layout(peers=2)
     assert all(words in message for message in jobs.on_ranks(2, layout.variables, refusal, cell, layout).value)
 

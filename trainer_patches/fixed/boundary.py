@@ -1,7 +1,7 @@
 """The state of one trainer on the fixed path, and the scope in which its tensors are on the host."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -82,12 +82,24 @@ class Boundary:
             wrapper = roles.uncompiled(trainer.model_wrapped)
             if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
                 stack.enter_context(overridden(wrapper, device_ids=None))  # or DDP uploads the inputs
+            generates = roles.kind_of(trainer) in roles.GENERATING and not trainer.args.use_vllm
+            if generates and self.scorer(trainer.model).is_sharded:
+                stack.enter_context(overridden(trainer, _generate=partial(self._generate_gathered, trainer._generate)))
             if roles.kind_of(trainer) == "distillation":
                 compute_loss = partial(distillation.with_host_mask, trainer._compute_loss)
                 stack.enter_context(
                     overridden(trainer, _get_last_hidden_state=self.completion_states, _compute_loss=compute_loss)
                 )
             yield
+
+    def _generate_gathered(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """With tools, ranks call `generate` different numbers of times, so none of those calls may gather."""
+        from neuron_hf.generation import engine_for
+
+        with ExitStack() as stack:
+            with suppress(Unsupported):  # `generate` then says why it is stock's
+                stack.enter_context(engine_for(roles.core(self.trainer.model)).gathered())
+            return generate(*args, **kwargs)
 
     def completion_states(
         self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int

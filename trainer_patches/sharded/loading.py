@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.state import AcceleratorState
 from accelerate.utils import parse_flag_from_env
 from transformers.distributed import DistributedConfig
 
@@ -53,9 +54,11 @@ def at_load(cls: type, given: dict[str, Any]) -> Iterator[None]:
     with ExitStack() as stack:
         if request is not None:
             log.announce(f"sharding over {request}")
-            stack.enter_context(_variables(_ACCELERATE_OFF))
-            stack.enter_context(overridden(args, fsdp=None, fsdp_plugin_args=None, parallelism_config=None))
+            stack.enter_context(overridden(args, parallelism_config=None))
             _request = request
+        if request is not None or _is_loaded_sharded(model, args):
+            stack.enter_context(_variables(_ACCELERATE_OFF))
+            stack.enter_context(overridden(args, fsdp=None, fsdp_plugin_args=None))
         peers = request.peers if request else _loaded_peers(model, args)
         _count_groups_once(args, peers)
         stack.enter_context(data_ranks.seen_as(peers=peers))
@@ -113,9 +116,8 @@ def _read_request(given: dict[str, Any]) -> _Request | None:
     plugin = None
     if args.fsdp_plugin_args is not None or parse_flag_from_env("ACCELERATE_USE_FSDP"):
         plugin = FullyShardedDataParallelPlugin(**args.fsdp_plugin_args or {})
-    options = getattr(args, "model_init_kwargs", None) or {}
-    is_loaded_sharded = "distributed_config" in options or getattr(model, "_mesh_manager", None) is not None
-    if is_loaded_sharded or (plugin is None and peers == 1) or (sizes and sizes.cp_size * sizes.sp_size > 1):
+    splits_sequences = sizes is not None and sizes.cp_size * sizes.sp_size > 1
+    if _is_loaded_sharded(model, args) or (plugin is None and peers == 1) or splits_sequences:
         return None
     if obstacle := _obstacle(given, plugin, peers):
         if peers > 1:
@@ -128,7 +130,7 @@ def _read_request(given: dict[str, Any]) -> _Request | None:
             f"The layout has {replicas} x {shards} x {peers} ranks (replicas, shards, tensor-parallel), and the job "
             f"has {args.world_size}. Make `parallelism_config` and `num_processes` agree."
         )
-    is_mixed = args.mixed_precision == "bf16" and replicas * shards > 1
+    is_mixed = args.mixed_precision == "bf16"
     return _Request(replicas, shards, peers, is_mixed, is_mixed and given.get("peft_config") is None)
 
 
@@ -142,8 +144,14 @@ def _obstacle(given: dict[str, Any], plugin: Any, peers: int) -> str | None:
         return "FSDP has its own precision or resharding policy. Remove that"
     if isinstance(given.get("teacher_model"), Mapping):
         return "ranks would call different teachers. Use one teacher"
-    if getattr(given.get("peft_config"), "modules_to_save", None):
-        return "`modules_to_save` cannot copy a sharded module. Remove it"
+    if getattr(AcceleratorState(), "fsdp_plugin", None) if AcceleratorState._shared_state else None:
+        return "the script has made an `Accelerator` of its own. Use the trainer's, or `PartialState`"
+    if given.get("ref_model") is not None:
+        return "the reference model is loaded already. Leave `ref_model` out"
+    if not str(getattr(given["args"], "chat_template_path", None) or ".jinja").endswith((".jinja", ".j2")):
+        return "`chat_template_path` may add tokens to the embedding. Give a Jinja file"
+    if option := _beyond_plain_lora(given.get("peft_config")):
+        return f"{option} needs the model's whole weights. Use plain LoRA"
     where = {name: options[name] for name in ("revision", "trust_remote_code", "token") if name in options}
     config = transformers.AutoConfig.from_pretrained(model, **where)
     if config.model_type not in FAMILIES - {"gpt2"} and peers == 1:
@@ -152,6 +160,25 @@ def _obstacle(given: dict[str, Any], plugin: Any, peers: int) -> str | None:
     if heads % peers:
         return f"{peers} ranks cannot share the model's {heads} key-value heads. Use a divisor of {heads}"
     return None
+
+
+def _beyond_plain_lora(config: Any) -> str | None:
+    if config is None:
+        return None
+    if type(config).__name__ != "LoraConfig":
+        return type(config).__name__
+    options = {
+        "`init_lora_weights`": config.init_lora_weights not in (True, False, "gaussian"),
+        "`task_type`, which trains a copy of the classifier,": config.task_type in ("SEQ_CLS", "TOKEN_CLS"),
+    }
+    others = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "layer_replication")
+    options |= {f"`{name}`": bool(getattr(config, name, None)) for name in others}
+    return next((name for name, is_set in options.items() if is_set), None)
+
+
+def _is_loaded_sharded(model: Any, args: Any) -> bool:
+    options = getattr(args, "model_init_kwargs", None) or {}
+    return "distributed_config" in options or getattr(model, "_mesh_manager", None) is not None
 
 
 def _loaded_peers(model: Any, args: Any) -> int:
