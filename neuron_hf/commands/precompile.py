@@ -22,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     jobs.check_order(arguments.job_arguments, jobs.Job(arguments.job).is_script, ["--execute"])
-    job = jobs.parse(arguments.job, arguments.job_arguments)
-    _check(job, arguments.ranks)
+    job, ranks = jobs.laid_out(jobs.parse(arguments.job, arguments.job_arguments), arguments.config, arguments.ranks)
+    _check(job, ranks)
     with tempfile.TemporaryDirectory(prefix="neuron-hf-precompile-") as scratch:
         options = {"execute": arguments.execute}
-        outcome = jobs.run(job, DRIVER, options, Path(scratch), ranks=arguments.ranks or 1, variables=_QUIET)
+        outcome = jobs.run(job, DRIVER, options, Path(scratch), ranks=ranks or 1, variables=_QUIET)
     results = [outcome.results[rank] for rank in sorted(outcome.results)]
     if outcome.status or not results:
         hint = " If it needs real values, add --execute." if results and not results[0]["why_executed"] else ""

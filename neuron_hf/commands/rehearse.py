@@ -34,14 +34,14 @@ def run(arguments: argparse.Namespace) -> int:
     jobs.check_order(arguments.job_arguments, jobs.Job(arguments.job).is_script, ["--strict", "--shapes-only"])
     if arguments.shapes_only:
         return _size(arguments)
-    job = jobs.parse(arguments.job, arguments.job_arguments)
-    steps, ranks = STEPS if arguments.steps is None else arguments.steps, arguments.ranks
+    job, ranks = jobs.laid_out(jobs.parse(arguments.job, arguments.job_arguments), arguments.config, arguments.ranks)
+    steps = STEPS if arguments.steps is None else arguments.steps
     if steps <= SETTLING_STEPS:
         raise UsageError(f"--steps must be over {SETTLING_STEPS}: only a compile after step {SETTLING_STEPS} is late.")
     if ranks is not None and not job.is_script:
         raise UsageError("--ranks is for scripts. Give a recipe an override, such as hardware=2-cores.")
     if ranks is not None and not 1 <= ranks <= layout.MOST_RANKS:
-        raise UsageError(f"--ranks must be from 1 to {layout.MOST_RANKS}, the cores of the emulated chip.")
+        raise UsageError(f"--ranks must be from 1 to {layout.MOST_RANKS}, the cores of the emulated chip, not {ranks}.")
 
     try:
         report, folder = rehearsal.rehearse(job, steps, ranks or 1, arguments.instance, arguments.report)
@@ -61,9 +61,9 @@ def _size(arguments: argparse.Namespace) -> int:
 
     if jobs.Job(arguments.job).is_script:
         raise UsageError("--shapes-only takes a recipe or a model's name, not a script.")
-    if arguments.steps is not None or arguments.ranks is not None:
+    if any(option is not None for option in (arguments.steps, arguments.ranks, arguments.config)):
         raise UsageError(
-            "--shapes-only takes no --steps or --ranks. Set the layout by overrides, such as hardware=4-cores."
+            "--shapes-only takes no --steps or --ranks, and no --config. Use overrides, such as hardware=4-cores."
         )
     folder = arguments.report or rehearsal.DEFAULT_FOLDER
     rehearsal.check_writable(folder)

@@ -27,6 +27,7 @@ _SECONDS_TO_END = 10
 class Job(NamedTuple):
     target: str  # a script's path, or a recipe's name or path
     arguments: tuple[str, ...] = ()
+    accelerate_config: dict[str, Any] | None = None  # a script's; a recipe brings its own
 
     @property
     def is_script(self) -> bool:
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a script's Accelerate config, for its layout")
     parser.add_argument("job", metavar="SCRIPT.py|RECIPE", help="a script, a recipe's name, or a recipe's .yaml file")
     parser.add_argument(
         "job_arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments, or key=value overrides"
@@ -71,6 +73,21 @@ def parse(target: str, arguments: Sequence[str] = ()) -> Job:
     return job
 
 
+def laid_out(job: Job, config_file: Path | None, ranks: int | None) -> tuple[Job, int | None]:
+    """The script with its Accelerate config, and its ranks: those given, or else the config's."""
+    if config_file is None:
+        return job, ranks
+    if not job.is_script:
+        raise UsageError("--config is for scripts. Give a recipe an override, such as hardware=2-cores.")
+    from neuron_hf.launch import layout
+
+    config = layout.read(config_file)
+    if ranks is None and config.get("num_machines", 1) > 1:
+        raise UsageError(f"{config_file} spans several machines, and only one can be used here.")
+    ranks = config.get("num_processes", 1) if ranks is None else ranks
+    return job._replace(accelerate_config=layout.resized(layout.without_sizes(config), 1, ranks)), ranks
+
+
 def run(
     job: Job,
     driver: str,
@@ -78,17 +95,16 @@ def run(
     scratch: Path,
     *,
     ranks: int = 1,
-    accelerate_config: Mapping[str, Any] | None = None,
     variables: Mapping[str, str | None] | None = None,
     output: IO[Any] | None = None,
 ) -> Outcome:
     """Run `job` under `driver`, the "module:Class" of a `Driver`, which is made with `options` on each rank.
 
-    All that the job saves goes under `scratch`. `accelerate_config` is the content of an Accelerate config file; a
-    recipe brings its own, with its ranks. In `variables`, None means unset.
+    All that the job saves goes under `scratch`. In `variables`, None means unset.
     """
     recipe = None if job.is_script else job.recipe()
-    if recipe is not None and accelerate_config is None and recipe.hardware.cores > 1:
+    accelerate_config = job.accelerate_config
+    if recipe is not None and recipe.hardware.cores > 1:
         accelerate_config = recipe.accelerate_config
     if accelerate_config is not None and accelerate_config.get("num_machines", 1) > 1:
         raise UsageError("this job spans several machines, and only one can be used here.")

@@ -49,6 +49,7 @@ OWN_LOOP = """
         optimizer.step()
         optimizer.zero_grad()
 """
+BY_LAYER = "  fsdp_version: 2\n  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP\n"
 MIB = 2**20
 
 
@@ -251,6 +252,15 @@ def test_a_script_on_two_ranks(tmp_path):
     scripts.write(SFT, tmp_path / "train.py")
     report = command(tmp_path, "--ranks=2", "--steps=3", "--strict", "train.py")
     assert any(program["kind"] == "collective" for program in report["programs"]) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.full
+def test_a_script_under_an_accelerate_config(tmp_path):
+    scripts.write(DPO.replace('"model"', "f\"model-{os.environ['RANK']}\""), tmp_path / "train.py")
+    (tmp_path / "train.py").write_text("import os\n" + (tmp_path / "train.py").read_text())
+    (tmp_path / "layout.yaml").write_text("distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n" + BY_LAYER)
+    command(tmp_path, "--config=layout.yaml", "--steps=3", "--strict", "train.py")
+    assert "sharding over 2 FSDP2 shards" in (tmp_path / "rehearsal" / "job.log").read_text()
 
 
 @pytest.mark.full
