@@ -113,6 +113,7 @@ def _launch_variables(recipe: Recipe, folder: Path) -> dict[str, str]:
 
 def _skip_loading(patches: ExitStack) -> None:
     def on_the_device(original: Callable[..., None], model: Any, keys: Any, _: Any, *args: Any) -> None:
+        keys = {*keys, *model.state_dict()}  # a weight that sharding has tied already does not count as missing
         original(model, keys, {"": torch.device(DEVICE, 0)}, *args)
 
     wrap(transformers.PreTrainedModel, "_move_missing_keys_from_meta_to_device", on_the_device, patches)
