@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -18,6 +19,13 @@ os.environ["NEURON_HF_CACHE_DIR"] = tempfile.mkdtemp(prefix="neuron-hf-tests-") 
 atexit.register(shutil.rmtree, os.environ["NEURON_HF_CACHE_DIR"], ignore_errors=True)
 
 pytest_plugins = ["tests.matrix.table"]
+
+
+@pytest.fixture(autouse=True)
+def variables_do_not_leak():
+    """Starting a backend sets some."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)

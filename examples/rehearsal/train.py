@@ -1,7 +1,4 @@
-"""A script with three habits that are free on a GPU and costly on Trainium. To have them named:
-
-neuron-hf rehearse examples/rehearsal/train.py
-"""
+"""A script with three habits that are free on a GPU and costly on Trainium. A rehearsal names them."""
 
 import random
 

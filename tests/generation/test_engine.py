@@ -122,6 +122,7 @@ def test_draws_repeat_under_a_seed_and_differ_between_rows_calls_and_ranks(polic
     assert draw() == first != second
     assert len(set(map(tuple, first))) == len(first)
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "get_rank", lambda: 1)
     torch.manual_seed(3)
     assert all(row not in first for row in draw())

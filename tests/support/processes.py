@@ -24,6 +24,7 @@ PRELOADED = ["torch", "torch._dynamo", "networkx", "peft", "trl.trainer.sft_trai
 SECONDS_A_CALL = 1200
 
 _servers = {}
+_AT_START = dict(os.environ)  # a server outlives the test that starts it, and must not keep that test's variables
 
 
 class Result(NamedTuple):
@@ -35,9 +36,9 @@ class CallFailed(Exception):
     """Carries the child's output, traceback included."""
 
 
-def environment(overrides):
-    paths = [overrides.get("PYTHONPATH"), str(ROOT), os.environ.get("PYTHONPATH")]
-    return os.environ | overrides | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+def environment(overrides, base=os.environ):
+    paths = [overrides.get("PYTHONPATH"), str(ROOT), base.get("PYTHONPATH")]
+    return base | overrides | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def call(env, function, *args, **kwargs):
@@ -61,7 +62,7 @@ def _server(env):
     if key not in _servers:
         command = [sys.executable, "-m", "tests.support.processes"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        _servers[key] = subprocess.Popen(command, env=environment(env), text=True, **pipes)
+        _servers[key] = subprocess.Popen(command, env=environment(env, _AT_START), cwd=ROOT, text=True, **pipes)
         atexit.register(_servers[key].kill)
     return _servers[key]
 
