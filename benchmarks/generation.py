@@ -152,7 +152,7 @@ def report(results, arguments):
     where = f"the emulator ({processor()}, threads: {torch.get_num_threads()})" if device.emulated else device.chip
     origin = (
         f"`{arguments.model}` in {arguments.dtype}, {len(QUESTIONS)} prompts x {SAMPLES} samples x {arguments.tokens} "
-        f"tokens, best of {arguments.rounds} rounds, on {where}, with torch {torch.__version__} and transformers "
+        f"tokens, timed rounds: {arguments.rounds}, on {where}, with torch {torch.__version__} and transformers "
         f"{transformers.__version__}."
     )
     return "\n\n".join([origin, "\n".join(lines), " ".join(notes)])
