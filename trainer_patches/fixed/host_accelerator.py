@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from neuron_hf.parallel import data_ranks, host_group
+from neuron_hf.parallel import data_ranks
 
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 
@@ -45,7 +45,7 @@ class HostAccelerator(AmongDataRanks):
         return self._real.prepare(*objects, **options)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        if host_group.is_distributed() and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+        if torch.distributed.is_initialized() and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
             gathered = data_ranks.gather(tensor[None])
             reduce = _REDUCTIONS.get(reduction, torch.sum)
             return reduce(gathered.float() if reduction == "mean" else gathered, 0)
