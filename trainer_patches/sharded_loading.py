@@ -52,7 +52,7 @@ def _construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs
         return original(trainer, *args, **kwargs)
     from neuron_hf.trainer_patches.sharded import loading
 
-    with loading.at_load(type(trainer), given):
+    with loading.at_load(given):
         original(trainer, *args, **kwargs)
     loading.check_path(trainer)
 

@@ -112,9 +112,10 @@ class Engine:
     ) -> None:
         """Fill in each request's tokens. `dtype` is the compute dtype, unless `prepare` has fixed one."""
         autocast = self._autocast(dtype)
-        lockstep.agree_on_prompts([(request.prompt, request.limit) for request in requests], _peers(self._model()))
+        peers = shards.peer_count(self._model())
+        lockstep.agree_on_prompts([(request.prompt, request.limit) for request in requests], peers)
         if sampling.temperature is not None:
-            for request, seed in zip(requests, _seeds(len(requests), _peers(self._model())), strict=True):
+            for request, seed in zip(requests, _seeds(len(requests), peers), strict=True):
                 request.seed = seed
         with self.gathered(autocast):
             # Requests that outgrow the cache go on under a larger plan, with what they have written as their prompt.
@@ -220,10 +221,6 @@ def _check_model(model: Any) -> None:
     if any(weight.device.type != DEVICE for weight in model.parameters()):
         raise Unsupported(f"some of the model's weights are not on `{DEVICE}`")
     check_replicable(model)
-
-
-def _peers(model: Any) -> int:
-    return getattr(model, "_tp_size", None) or 1
 
 
 def _seeds(count: int, peers: int) -> list[tuple[int, int]]:

@@ -14,13 +14,13 @@ class Replicas:
     def __init__(self, model: Any) -> None:
         fsdp.reshard(model)
         self._weights = [each for each in model.parameters() if each.requires_grad and not shards.is_fsdp_shard(each)]
-        self._peers = getattr(model, "_tp_size", None) or 1
+        peers = shards.peer_count(model)
         meshes = [model._mesh_manager.get_mesh(axis) for axis in ("dp_replicate", "fsdp")]
         self._groups = [mesh.get_group() for mesh in meshes if mesh.size() > 1]
         for weight in self._weights:
             is_split = shards.split_dimension(weight) is not None
             if self._groups or not is_split:
-                _start_alike(shards.local(weight.detach()), self._peers if is_split else 1)
+                _start_alike(shards.local(weight.detach()), peers if is_split else 1)
 
     @torch.no_grad()
     def average_gradients(self) -> None:

@@ -22,6 +22,11 @@ def own_class(module: nn.Module) -> type:
     return next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
 
 
+def peer_count(model: Any) -> int:
+    """How many ranks share a batch, under Transformers' tensor parallelism."""
+    return getattr(model, "_tp_size", None) or 1
+
+
 def tensor_mesh(weight: Any) -> Any | None:
     """The ranks over which tensor parallelism spreads or repeats this weight."""
     if isinstance(weight, DTensor) and TP in _axes(weight):

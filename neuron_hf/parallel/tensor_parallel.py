@@ -57,8 +57,7 @@ def peers_in(module: nn.Module) -> Peers | None:
 
 def obstacle(model: Any) -> str | None:
     """Why this model's tensor parallelism cannot run on plain tensors."""
-    size = getattr(model, "_tp_size", None) or 1
-    if size == 1:
+    if shards.peer_count(model) == 1:
         return "its weights were split by other code than Transformers'" if peers_in(model) else None
     plan = {name: style for name, style in model.tp_plan.items() if name != "lm_head"}
     if others := sorted(set(plan.values()) - _STYLES):

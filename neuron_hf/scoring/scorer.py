@@ -56,7 +56,7 @@ class Scorer:
         """`outermost` is the model with its adapter, where that is FSDP2's root."""
         self.model = model
         self.outermost = outermost or model
-        self._peers: int = getattr(model, "_tp_size", None) or 1
+        self._peers = shards.peer_count(model)
         self._seen: set[tuple[Any, ...]] = set()
         self.architecture = examine(model)
         self.plan = plan or Plan()

@@ -32,8 +32,9 @@ def core(model: Any) -> Any:
 
 
 def peers(trainer: Any) -> int:
-    """How many ranks share a batch, under tensor parallelism."""
-    return getattr(core(trainer.model), "_tp_size", None) or 1
+    from neuron_hf.parallel import shards  # it loads FSDP, and adapters import this module early
+
+    return shards.peer_count(core(trainer.model))
 
 
 def reference(trainer: Any) -> Any | None:

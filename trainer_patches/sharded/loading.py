@@ -16,7 +16,7 @@ from transformers.distributed import DistributedConfig
 from neuron_hf import log
 from neuron_hf.model.architecture import FAMILIES
 from neuron_hf.model.steering import overridden
-from neuron_hf.parallel import data_ranks
+from neuron_hf.parallel import data_ranks, shards
 from neuron_hf.trainer_patches.fixed import eligibility, roles
 
 # Once Transformers has sharded the model, Accelerate must see plain data parallelism.
@@ -46,7 +46,7 @@ _trained_model_is_loaded = False  # it is the first that a trainer loads
 
 
 @contextmanager
-def at_load(cls: type, given: dict[str, Any]) -> Iterator[None]:
+def at_load(given: dict[str, Any]) -> Iterator[None]:
     """`given` holds the arguments of the trainer's constructor."""
     global _request, _trained_model_is_loaded
     args, model = given["args"], given.get("model")
@@ -124,14 +124,14 @@ def _read_request(given: dict[str, Any]) -> _Request | None:
             raise ValueError(f"Tensor parallelism cannot be set up: {obstacle}.")
         return None
     is_sized = sizes is not None and sizes.total_size > 1
-    replicas, shards = (sizes.dp_replicate_size, sizes.dp_shard_size) if is_sized else (1, args.world_size)
-    if replicas * shards * peers != args.world_size:
+    replicas, sharded = (sizes.dp_replicate_size, sizes.dp_shard_size) if is_sized else (1, args.world_size)
+    if replicas * sharded * peers != args.world_size:
         raise ValueError(
-            f"The layout has {replicas} x {shards} x {peers} ranks (replicas, shards, tensor-parallel), and the job "
+            f"The layout has {replicas} x {sharded} x {peers} ranks (replicas, shards, tensor-parallel), and the job "
             f"has {args.world_size}. Make `parallelism_config` and `num_processes` agree."
         )
     is_mixed = args.mixed_precision == "bf16"
-    return _Request(replicas, shards, peers, is_mixed, is_mixed and given.get("peft_config") is None)
+    return _Request(replicas, sharded, peers, is_mixed, is_mixed and given.get("peft_config") is None)
 
 
 def _obstacle(given: dict[str, Any], plugin: Any, peers: int) -> str | None:
@@ -185,7 +185,7 @@ def _loaded_peers(model: Any, args: Any) -> int:
     layout = (getattr(args, "model_init_kwargs", None) or {}).get("distributed_config")
     if isinstance(model, str) and layout is not None:
         return (DistributedConfig.from_dict(layout) if isinstance(layout, dict) else layout).tp_size
-    return getattr(model, "_tp_size", None) or 1
+    return shards.peer_count(model)
 
 
 def _count_groups_once(args: Any, peers: int) -> None:
