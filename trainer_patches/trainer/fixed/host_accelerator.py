@@ -30,6 +30,14 @@ def on_host() -> Iterator[None]:
         _is_on_host.reset(token)
 
 
+class _HostState(wrapt.ObjectProxy):
+    """For a dispatcher, which insists on placing its batches, and broadcasts them on its state's device."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+
 class AmongDataRanks(wrapt.ObjectProxy):
     """Counts the ranks of a tensor-parallel group as one, as the gathers of `data_ranks` do."""
 
@@ -62,7 +70,11 @@ class HostAccelerator(AmongDataRanks):
 
     def prepare(self, *objects: object, **options: object) -> object:
         if _is_on_host.get() and len(objects) == 1 and isinstance(objects[0], DataLoader):
-            return self.__wrapped__.prepare_data_loader(objects[0], device_placement=False)
+            dispatches = bool(self.__wrapped__.dispatch_batches)
+            loader = self.__wrapped__.prepare_data_loader(objects[0], device_placement=dispatches)
+            if dispatches:
+                loader.state = _HostState(loader.state)
+            return loader
         return self.__wrapped__.prepare(*objects, **options)
 
     def reduce(self, tensor: object, reduction: str = "sum", scale: float = 1.0) -> object:
