@@ -18,9 +18,11 @@ T = TypeVar("T")
 
 
 class Link:
+    adapter_slots = 1  # the most versions that the server holds at once
+
     def __init__(self, connection: Connection, store: Store, row: list[int], sampling: Sampling) -> None:
         self.connection = connection
-        self._store = store
+        self.store = store
         self._row = row
         self._sampling = sampling
         self._route: FullRoute | AdapterRoute = FullRoute(connection)
@@ -48,7 +50,7 @@ class Link:
                     f"Start it with --worker-extension-cls {EXTENSION}"
                 )
             FullRoute(self.connection).versions()
-        elif obstacle := self.settings.adapter_obstacle(self._adapter_rank):
+        elif obstacle := self.settings.adapter_obstacle(self._adapter_rank, self.adapter_slots):
             raise ServerError(f"The vLLM server can no longer load the adapter: {obstacle}.")
         elif self.settings.has_extension and FullRoute(self.connection).versions() != {None}:
             raise ServerError(
@@ -58,10 +60,10 @@ class Link:
 
     def push(self, tensors: Mapping[str, torch.Tensor], adapter_config: dict[str, object] | None) -> probe.Reading:
         """Follow it with `confirm`."""
-        version = self._version = self._store.publish(tensors, adapter_config)
+        version = self._version = self._publish(tensors, adapter_config)
         self._expected = None
         reading = self.connection.retrying(lambda: self._load(version))
-        self._store.keep_only(version)  # which a restarted server will need
+        self._loaded(version)
         return reading
 
     def confirm(self, reading: probe.Reading, trained: list[float], in_fp32: bool) -> None:
@@ -91,8 +93,19 @@ class Link:
         self._greet()  # it may have come back with other settings
         self.check_route()
         with self.connection.allowing(version.size * SECONDS_A_BYTE):
-            self._route.load(version)
-        return self._while_holding(version, lambda: probe.read(self.connection, self.model_name, self._row))
+            self._send(version)
+        return self._while_holding(
+            version, lambda: probe.read(self.connection, self.model_name, self._row, version.name)
+        )
+
+    def _publish(self, tensors: Mapping[str, torch.Tensor], adapter_config: dict[str, object] | None) -> Version:
+        return self.store.publish(tensors, adapter_config)
+
+    def _send(self, version: Version) -> None:
+        self._route.load(version)
+
+    def _loaded(self, version: Version) -> None:
+        self.store.keep_only(version)  # which a restarted server will need
 
     def _while_holding(self, version: Version, operation: Callable[[], T]) -> T:
         """A restart loses the version for good, so one look at the end covers all of the operation."""

@@ -32,7 +32,7 @@ def make_row(vocabulary: int, special: Collection[int]) -> list[int]:
     return random.Random(0).choices(plain, k=LENGTH)
 
 
-def read(connection: Connection, model: str, row: list[int]) -> Reading:
+def read(connection: Connection, model: str, row: list[int], version: str = "") -> Reading:
     request = {
         "model": model,
         "prompt": [row[: position + 1] for position in POSITIONS],
@@ -45,7 +45,7 @@ def read(connection: Connection, model: str, row: list[int]) -> Reading:
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
-    }
+    } | ({"cache_salt": version} if version else {})  # no prefix that other weights computed is used
     needs = (
         f"The check of its weights needs log-probs and a --max-model-len above {LENGTH}. On vllm-neuron, give it "
         '--max-logprobs 1 or more, and "on_device_sampling_config": null.'

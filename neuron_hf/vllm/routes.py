@@ -1,6 +1,7 @@
 """The two ways in which a server takes a version from the shared folder. Each step is safe to repeat."""
 
 import contextlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,13 @@ class FullRoute:
         return {answer["version"] for answer in answers}
 
     def load(self, version: Version) -> None:
+        self.overwrite(version)
+        reset = self._connection.ask("/reset_prefix_cache", {})
+        if isinstance(reset, dict) and not reset.get("success", True):
+            raise Interrupted("running requests kept it from dropping the prefix cache of the old weights")
+
+    def overwrite(self, version: Version) -> None:
+        """Leaves the prefix cache as it is."""
         for answer in self._call("neuron_hf_load", str(version.folder), version.name):
             if answer.get("unseen"):
                 raise Interrupted(f"it could not read {version.folder} ({answer['error']}). {_SHARE}")
@@ -49,9 +57,6 @@ class FullRoute:
                     f"The vLLM server could not load {version.folder}: {answer['error']}. Does it serve the model "
                     "that is being trained? Restart it before its next use: it may hold a mix of weights."
                 )
-        reset = self._connection.ask("/reset_prefix_cache", {})
-        if isinstance(reset, dict) and not reset.get("success", True):
-            raise Interrupted("running requests kept it from dropping the prefix cache of the old weights")
 
     def _call(self, method: str, *args: str) -> list[dict[str, Any]]:
         return self._connection.ask("/collective_rpc", {"method": method, "args": args})["results"]
@@ -69,10 +74,13 @@ class AdapterRoute:
     def holds(self, version: Version) -> bool:
         return self._adapters().get(version.name) == version.folder
 
-    def load(self, version: Version) -> None:
-        adapters = self._adapters()
+    def versions(self) -> set[str | None]:
+        return set(self._adapters())
+
+    def load(self, version: Version, beside: Collection[Version] = ()) -> None:
+        adapters, kept = self._adapters(), {each.name for each in (version, *beside)}
         for name, folder in adapters.items():  # first, since the server may have a single slot
-            if name != version.name and name.startswith(store.PREFIX) and folder.parent == version.folder.parent:
+            if name not in kept and name.startswith(store.PREFIX) and folder.parent == version.folder.parent:
                 # vLLM answers 500 for an adapter that its engine has evicted, and 404 for one that is gone.
                 with contextlib.suppress(Interrupted, Refused):
                     self._connection.ask("/v1/unload_lora_adapter", {"lora_name": name})

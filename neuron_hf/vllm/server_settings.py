@@ -69,8 +69,8 @@ class ServerSettings:
         """Whether it computes in fp32 throughout."""
         return self.dtype == torch.float32 and not any(self._roundings())
 
-    def adapter_obstacle(self, rank: int) -> str | None:
-        """Why it cannot load an adapter of this rank."""
+    def adapter_obstacle(self, rank: int, slots: int = 1) -> str | None:
+        """Why it cannot hold this many adapters of this rank."""
         lora = self._section("lora_config")
         if not lora:
             return "the server runs without --enable-lora"
@@ -78,6 +78,8 @@ class ServerSettings:
             return "the server runs without VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         if rank > lora["max_lora_rank"]:
             return f"the rank of {rank} is above the server's --max-lora-rank of {lora['max_lora_rank']}"
+        if slots > lora.get("max_loras", 1):
+            return f"`max_staleness` keeps {slots} versions in use, so the server needs --max-loras {slots}"
         if lora.get("target_modules"):
             return "the server's --lora-target-modules may leave some of the adapter out"
         return None

@@ -33,14 +33,16 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        self._run = uuid.uuid4().hex[:8]
+        self.run = PREFIX + uuid.uuid4().hex[:8]  # the start of each version's name
         self._count = 0
         self._owner = os.getpid()
 
-    def publish(self, tensors: Mapping[str, torch.Tensor], adapter_config: dict[str, object] | None = None) -> Version:
-        """A version's folder is complete from the moment that it exists."""
+    def publish(
+        self, tensors: Mapping[str, torch.Tensor], adapter_config: dict[str, object] | None = None, label: str = ""
+    ) -> Version:
+        """A version's folder is complete from the moment that it exists. A `label` stands for its number."""
         self._count += 1
-        name = f"{PREFIX}{self._run}-{self._count:06}"
+        name = f"{self.run}-{label or f'{self._count:06}'}"
         draft = self.folder / f"{name}.partial"
         try:
             draft.mkdir(parents=True)
@@ -60,16 +62,16 @@ class Store:
             ) from error
         return Version(name, self.folder / name, sum(sizes.values()))
 
-    def keep_only(self, version: Version | None) -> None:
+    def keep_only(self, *versions: Version) -> None:
         """Whatever a killed run left behind goes too."""
         for path in self.folder.glob(f"{PREFIX}*"):
-            if version is None or path != version.folder:
+            if all(path != version.folder for version in versions):
                 shutil.rmtree(path, ignore_errors=True)  # NFS refuses while a file is open; the next call gets it
 
     def close(self) -> None:
         if os.getpid() != self._owner:
             return
-        for path in self.folder.glob(f"{PREFIX}{self._run}-*"):
+        for path in self.folder.glob(f"{self.run}-*"):
             shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):
             self.folder.rmdir()

@@ -24,9 +24,10 @@ T = TypeVar("T")
 class WeightSync:
     """Every rank calls each method. Only the main one has a `link`."""
 
-    def __init__(self, is_main: bool) -> None:
+    def __init__(self, is_main: bool, make_link: Callable[..., Link] = Link) -> None:
         self._is_main = is_main
-        self._sends_adapter = False
+        self._make_link = make_link
+        self.sends_adapter = False
 
     def connect(
         self, url: str, timeout: float, output_dir: str, row: list[int], sampling: Sampling, adapted: "PeftModel | None"
@@ -34,14 +35,14 @@ class WeightSync:
         def connect() -> bool:
             versions = store.Store(store.folder_for(output_dir, settings.text("NEURON_HF_VLLM_FOLDER")))
             atexit.register(versions.close)
-            self.link = Link(Connection(url, timeout), versions, row, sampling)
+            self.link = self._make_link(Connection(url, timeout), versions, row, sampling)
             sends_adapter = adapted is not None and self._try_adapter_route(adapted)
             self.link.connection.retrying(self.link.check_route)
             what = "the adapter" if sends_adapter else "the full weights"
             log.announce(f"vLLM gets {what} through {versions.folder}")
             return sends_adapter
 
-        self._sends_adapter = self._on_main(connect)
+        self.sends_adapter = self._on_main(connect)
 
     def push(
         self,
@@ -51,20 +52,20 @@ class WeightSync:
         merged_are_whole: bool,
     ) -> probe.Reading:
         """`merged` gives the weights with any adapter merged in, whole or as shards. Follow this with `confirm`."""
-        if self._sends_adapter:
+        if self.sends_adapter:
             tensors = export.adapter_factors(model)
         else:
             tensors = itertools.chain(merged(), export.persistent_buffers(core))
-        if (self._sends_adapter or not merged_are_whole) and host_group.is_distributed() and shards.is_sharded(model):
+        if (self.sends_adapter or not merged_are_whole) and host_group.is_distributed() and shards.is_sharded(model):
             tensors = sharded.on_host(dict(tensors), self._is_main).items()
         if self._is_main:
-            on_host = export.to_host(tensors, None if self._sends_adapter else self.link.settings.dtype)
+            on_host = export.to_host(tensors, None if self.sends_adapter else self.link.settings.dtype)
         else:
             for _ in tensors:  # under FSDP, the main rank's gathers need the others
                 pass
 
         def push() -> probe.Reading:
-            if self._sends_adapter:
+            if self.sends_adapter:
                 return self.link.push(*export.as_adapter(model, on_host))
             return self.link.push(export.as_checkpoint(core, on_host), None)
 
@@ -81,7 +82,9 @@ class WeightSync:
 
     def _try_adapter_route(self, model: "PeftModel") -> bool:
         server = self.link.settings
-        obstacle = export.adapter_obstacle(model) or server.adapter_obstacle(export.adapter_rank(model))
+        obstacle = export.adapter_obstacle(model) or server.adapter_obstacle(
+            export.adapter_rank(model), self.link.adapter_slots
+        )
         if obstacle is None:
             self.link.use_adapters(export.adapter_rank(model))
         elif getattr(model, "is_distributed_loading_by_transformers", False):

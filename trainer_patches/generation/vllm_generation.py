@@ -5,22 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
 
-from neuron_hf.model import wrappers
-from neuron_hf.trainer_patches import registry
+from neuron_hf.trainer_patches.generation.served_model import ServedModel
 from neuron_hf.trainer_patches.trainer.fixed.host_accelerator import AmongDataRanks
-from neuron_hf.vllm import address, probe
+from neuron_hf.vllm import address
 from neuron_hf.vllm.connection import answer
 from neuron_hf.vllm.link import Link
-from neuron_hf.vllm.policy import Policy
 from neuron_hf.vllm.server_settings import Sampling
-from neuron_hf.vllm.sync import WeightSync
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase, Trainer
+    from transformers import Trainer
 
 SECONDS_A_TOKEN = 0.05  # allowed for generating, beyond the timeout
 UNLIMITED_TOKENS = 8192  # stands for `max_tokens=None` in that allowance
@@ -93,29 +89,16 @@ class ServedGeneration(VLLMGeneration):
         self.accelerator: Any = AmongDataRanks(self.accelerator)
 
     def _init_vllm(self) -> None:
-        model, core = wrappers.uncompiled(self.model), wrappers.core(self.model)
-        tokenizer: PreTrainedTokenizerBase = getattr(self.processing_class, "tokenizer", self.processing_class)
-        vocabulary = core.config.get_text_config().vocab_size
-        row = probe.make_row(vocabulary, {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder})
-        self._policy = Policy(model, row, self.accelerator.autocast)
-        self._sync = WeightSync(self.accelerator.is_main_process)
-        url = self._take_url()
-        adapted, sampling = None if model is core else model, self._sampling(vocabulary)
-        self._sync.connect(url, self.server_timeout, self._trainer.args.output_dir, row, sampling, adapted)
+        self._served = ServedModel(self.model, self.accelerator, self.processing_class)
+        self._served.connect(self._take_url(), self.server_timeout, self._trainer.args.output_dir, self._sampling())
         if self.accelerator.is_main_process:
-            self.vllm_client = ServedClient(self._sync.link)
+            self.vllm_client = ServedClient(self._served.weights.link)
 
     def sync_weights(self) -> None:
-        model, core = wrappers.uncompiled(self.model), wrappers.core(self.model)
-        reading = self._sync.push(model, core, self._iter_named_params, merged_are_whole=self._trainer.is_fsdp_enabled)
-        in_fp32 = core.dtype == torch.float32 and self.accelerator.mixed_precision == "no"
-        self._sync.confirm(reading, self._log_probs(reading.tokens), in_fp32)
+        self._served.sync(self.model, self._iter_named_params, merged_are_whole=self._trainer.is_fsdp_enabled)
 
     def warm_up(self) -> None:
-        self._log_probs([0] * len(probe.POSITIONS))
-
-    def _log_probs(self, tokens: list[int]) -> list[float]:
-        return self._policy.log_probs(tokens, on_fixed_shapes=registry.usable("fixed_path"))
+        self._served.warm_up()
 
     def _take_url(self) -> str:
         """Takes any password out of the arguments, which go to the experiment trackers and into each checkpoint."""
@@ -126,13 +109,12 @@ class ServedGeneration(VLLMGeneration):
             args.vllm_server_host = self.server_host = self.server_host.rpartition("@")[2]
         return url
 
-    def _sampling(self, vocabulary: int) -> Sampling:
+    def _sampling(self) -> Sampling:
         given = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
         given |= {"max_tokens": self.max_completion_length} | self.generation_kwargs
         args = self._trainer.args
         return Sampling(
             **{name: value for name, value in given.items() if name in Sampling._fields and value is not None},
-            vocabulary=vocabulary,
             uses_log_probs=getattr(args, "vllm_importance_sampling_correction", False)
             or getattr(args, "off_policy_mask_threshold", None) is not None,
         )
