@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 from neuron_hf import backend, gates, imports, log, settings, upstream
-from neuron_hf.upstream.names import COMMANDS, NAMES, RUN, Name
+from neuron_hf.upstream.names import ASYNC_GRPO, COMMANDS, NAMES, RUN, Name
 
 _FOLDERS = ("trainer", "generation", "distributed", "checkpoints", "compat")
 _WAY_OUT = (
@@ -53,6 +53,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "gpu_kernels": ("transformers.modeling_utils",),
     "cuda_calls": ("transformers.modeling_utils",),
     "vllm_server": ("trl.generation.vllm_client", *_trl("trainer", *_GENERATING)),
+    "async_grpo": (ASYNC_GRPO,),
     "core_groups": (
         "accelerate.state",
         "accelerate.parallelism_config",
@@ -132,7 +133,7 @@ def _watch_names() -> None:
 
 
 def _check_module(module: str, names: list[Name], package: ModuleType) -> None:
-    if not imports.submodule_exists(package, module):
+    if not (imports.submodule_exists(package, module) or upstream.is_yet_to_come(module)):
         _report_missing(names)
 
 
@@ -152,7 +153,10 @@ def _report_missing(names: list[Name]) -> None:
 def _report_if_moved(name: str, target: str, package: ModuleType) -> None:
     """The hook of a module that no longer exists never fires, so its absence has to be looked for."""
     if not imports.submodule_exists(package, target) and backend.available():
-        outcomes[name, target] = _disabled(name) or _failed(name, target, "there is no such module")
+        is_early = upstream.is_yet_to_come(target)
+        outcomes[name, target] = _disabled(name) or (
+            Outcome("not needed") if is_early else _failed(name, target, "there is no such module")
+        )
 
 
 def _schedule(name: str, module: ModuleType) -> None:

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from types import CodeType, ModuleType
 
 from neuron_hf import imports
-from neuron_hf.upstream.names import Name
+from neuron_hf.upstream.names import RECENT_MODULES, Name
+
+
+def is_yet_to_come(module: str) -> bool:
+    """Whether this release lacks a module that only recent ones have. Its library has been imported."""
+    if module not in RECENT_MODULES:
+        return False
+    return not imports.submodule_exists(sys.modules[module.partition(".")[0]], module)
 
 
 def is_missing(name: Name, module: ModuleType) -> bool:

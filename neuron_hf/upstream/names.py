@@ -8,6 +8,9 @@ from typing import NamedTuple
 RUN = "every run"  # without the name a run could be wrong, so it stops
 COMMANDS = "a command"  # the use fails by itself, with the name in its error, so only `doctor` and the tests look
 
+ASYNC_GRPO = "trl.trainer.async_grpo_trainer"
+RECENT_MODULES = (ASYNC_GRPO,)  # where one is absent, so is the feature, and nothing is amiss
+
 
 class Name(NamedTuple):
     name: str
@@ -138,6 +141,9 @@ _ADAPTERS = [
     *_has(_TRAINER, "_sync_replicated_trainable_parameters", "sharded_loading"),
     *_has("trl.generation.vllm_generation:VLLMGeneration", "_init_vllm _iter_named_params", "vllm_server"),
     *_has("trl.generation.vllm_client:VLLMClient", "_get _post", "vllm_server"),
+    *_has(f"{ASYNC_GRPO}:AsyncGRPOTrainer", "_init_lora_sync _sync_weight_merged _streaming_iter", "async_grpo"),
+    *_has(ASYNC_GRPO, "_scrub_child_env", "async_grpo"),
+    *_uses(ASYNC_GRPO, "_loop_kwargs", "async_grpo"),
 ]
 
 # What launches, rehearses, precompiles and verifies.

@@ -1,3 +1,4 @@
+import importlib
 import re
 
 import pytest
@@ -59,12 +60,16 @@ def test_the_rest_fail_at_once_and_say_what_to_use(release):
         assert re.search(expected, error or ""), error
 
 
-def start_async_grpo():
-    trl.AsyncGRPOTrainer(model=runs.saved_model(), reward_funcs=runs.reward, train_dataset=runs.make_data("GRPO", [5]))
+def configure_async(kind):
+    getattr(importlib.import_module(f"trl.experimental.async_{kind.lower()}"), f"Async{kind}Config")()
 
 
-def test_async_grpo_points_to_grpo():
-    assert re.search("AsyncGRPOTrainer.*Use GRPOTrainer", runs.value(runs.adapted(), runs.failure, start_async_grpo))
+@pytest.mark.parametrize(
+    ("release", "kind"), [(runs.NEWEST, "Distillation"), pytest.param("1.15.0", "GRPO", marks=pytest.mark.full)]
+)
+def test_an_async_trainer_without_an_adapter_points_to_the_plain_one(release, kind):
+    error = runs.value(runs.adapted(release), runs.failure, configure_async, kind)
+    assert re.search(f"Async{kind}Trainer.*Use {kind}Trainer", error)
 
 
 def attention_for(*families):

@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from neuron_hf import patching
+from neuron_hf import patching, upstream
 from neuron_hf.trainer_patches import registry
 from tests.support import processes
 from tests.trainer_patches import runs
@@ -16,7 +16,8 @@ ONLY_FOR_OLD = {"checkpoint_outside_graph"}
 
 
 def import_targets():
-    return [importlib.import_module(target) for targets in registry.ADAPTERS.values() for target in targets]
+    targets = (target for targets in registry.ADAPTERS.values() for target in targets)
+    return [importlib.import_module(target) for target in targets if not upstream.is_yet_to_come(target)]
 
 
 def states():

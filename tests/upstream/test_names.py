@@ -7,7 +7,7 @@ import pytest
 
 from neuron_hf import upstream
 from neuron_hf.trainer_patches import registry
-from neuron_hf.upstream.names import COMMANDS, NAMES, RUN
+from neuron_hf.upstream.names import COMMANDS, NAMES, RECENT_MODULES, RUN
 from tests.matrix import parity, record
 from tests.support import processes, releases
 from tests.upstream import renaming, scan
@@ -16,7 +16,7 @@ from tests.upstream import renaming, scan
 OTHERS = """
     _caches _core_count _fp16_was_given _generation_batch_was_given _name _original _rows _takes_meta _view
     _earlier _saving _vllm_weights _fft_ _foreach_ _linalg_ _size _trainer _initializing
-    _own_forward _ids _like _compute
+    _own_forward _ids _like _compute _publish _send _loaded _route
 """
 
 
@@ -42,7 +42,7 @@ import sys
 
 
 def missing():
-    installed = (name for name in NAMES if not name.module.startswith("torch_neuronx."))
+    installed = (x for x in NAMES if not (x.module.startswith("torch_neuronx.") or upstream.is_yet_to_come(x.module)))
     return [str(name) for name in installed if upstream.is_missing(name, importlib.import_module(name.module))]
 
 
@@ -77,9 +77,8 @@ def test_without_a_name_a_run_stops_or_is_right_and_says_so(name):
         return
     errors = parity.errors_against(ours, in_stock(trainer))
     assert all(error <= parity.FP32_LIMITS[kind] for kind, error in errors.items()), errors
-    needs = {
-        each.needed_by for each in NAMES if each.name == name and not each.releases and "launch" not in each.module
-    }
+    loaded = (each for each in NAMES if "launch" not in each.module and each.module not in RECENT_MODULES)
+    needs = {each.needed_by for each in loaded if each.name == name and not each.releases}
     assert RUN not in needs
     for adapter in needs - {COMMANDS}:
         assert output.count(f"the adapter `{adapter}` does not fit") == 1

@@ -17,6 +17,7 @@ import torch
 from neuron_hf import log
 from neuron_hf.backend import DEVICE
 from neuron_hf.patching import mentions, wrap
+from neuron_hf.trainer_patches import registry
 from neuron_hf.training.adamw import AdamWFp32Moments
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _GPU_ADAMW = {"adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"}
 _GPU_OPTIMIZER_MARKS = ("4bit", "8bit", "32bit", "bnb", "paged", "ademamix")
 _ASYNC_CONFIGS = {"AsyncGRPOConfig": "GRPO", "AsyncDistillationConfig": "Distillation"}
+_ADAPTED_ASYNC_CONFIG = "trl.trainer.async_grpo_config"  # older releases have another trainer of that name
 
 
 def needed(module: ModuleType) -> bool:
@@ -91,12 +93,7 @@ def _refuse(args: "TrainingArguments") -> None:
     if args.deepspeed or _accelerate_flag("ACCELERATE_USE_DEEPSPEED"):
         setting = "`deepspeed`" if args.deepspeed else "ACCELERATE_USE_DEEPSPEED, set by the Accelerate config,"
         raise ValueError(f"{setting} does not run on {DEVICE}. Remove it, and shard the model with `fsdp=True`.")
-    for cls in type(args).__mro__:
-        if plain := _ASYNC_CONFIGS.get(cls.__name__):
-            raise ValueError(
-                f"Async{plain}Trainer needs a vLLM server on GPUs and does not run on {DEVICE}. "
-                f"Use {plain}Trainer with {plain}Config."
-            )
+    _refuse_async(type(args).__mro__)
     optimizer = _optimizer(args)
     if optimizer not in _GPU_ADAMW and any(mark in optimizer for mark in _GPU_OPTIMIZER_MARKS):
         raise ValueError(
@@ -110,6 +107,17 @@ def _refuse(args: "TrainingArguments") -> None:
                     f'vllm_mode="colocate" does not run on {DEVICE}, and `{name}` is written for vLLM. '
                     "Set use_vllm=False, and give `generation_kwargs` as for Transformers' GenerationConfig."
                 )
+
+
+def _refuse_async(lineage: tuple[type, ...]) -> None:
+    if any(cls.__module__ == _ADAPTED_ASYNC_CONFIG for cls in lineage) and registry.usable("async_grpo"):
+        return
+    for cls in lineage:
+        if plain := _ASYNC_CONFIGS.get(cls.__name__):
+            unless = " without TRL 1.20 and the adapter `async_grpo`" if plain == "GRPO" else ""
+            raise ValueError(
+                f"Async{plain}Trainer does not run on {DEVICE}{unless}. Use {plain}Trainer with {plain}Config."
+            )
 
 
 def _substitute(args: "TrainingArguments") -> None:

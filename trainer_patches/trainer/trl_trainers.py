@@ -8,6 +8,7 @@ from torch import nn
 
 from neuron_hf.model import origins
 from neuron_hf.model.wrappers import core, uncompiled
+from neuron_hf.upstream.names import ASYNC_GRPO
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, Trainer
@@ -25,6 +26,10 @@ def stock_class(trainer: Trainer) -> type | None:
 def kind_of(trainer: Trainer) -> str | None:
     cls = stock_class(trainer)
     return None if cls is None else cls.__module__.rpartition(".")[2].removesuffix("_trainer")
+
+
+def is_async(trainer: Trainer) -> bool:
+    return any(cls.__module__ == ASYNC_GRPO for cls in type(trainer).__mro__)
 
 
 def own_methods(trainer: Trainer) -> set[str]:

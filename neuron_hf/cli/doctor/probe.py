@@ -32,6 +32,8 @@ def examine(note: Callable[..., None]) -> None:
     device, was_claimed = getattr(sys.modules["torch"], backend.DEVICE), False
     targets = [target for targets in registry.ADAPTERS.values() for target in targets]
     for target in dict.fromkeys(["torch", *targets]):
+        if target.partition(".")[0] in sys.modules and upstream.is_yet_to_come(target):
+            continue
         _imported(target, note)
         if not was_claimed and (was_claimed := device.is_initialized()):
             note(CLAIMED, target)
@@ -46,6 +48,8 @@ def _look_for_names(note: Callable[..., None]) -> None:
         package = sys.modules.get(name.module.partition(".")[0])
         if package is None or (package.__name__ == aws.PACKAGE and not imports.submodule_exists(package, name.module)):
             continue  # it has failed to import, or is the emulator's
+        if upstream.is_yet_to_come(name.module):
+            continue
         try:
             is_missing = upstream.is_missing(name, importlib.import_module(name.module))
         except ImportError:

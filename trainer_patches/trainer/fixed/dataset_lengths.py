@@ -1,6 +1,9 @@
 """Reads from a trainer's dataset what its batches will ask of the device."""
 
 import heapq
+import math
+from collections.abc import Callable, Sized
+from typing import Any
 
 import datasets
 import numpy as np
@@ -75,7 +78,27 @@ def _reward(table: Table, batch_size: int, limit: int | None, shares: bool, args
 _READERS = {"sft": _sft, "dpo": _dpo, "kto": _kto, "reward": _reward}
 
 
-def prompt_lengths(trainer: Trainer, dataset: datasets.Dataset) -> np.ndarray:
+def of_async_rollouts(trainer: Trainer) -> tuple[np.ndarray, int]:
+    """The longest sequence that each prompt leads to, and how many of those fill a batch's `token_budget`."""
+    if trainer.rollout_worker is None:  # only the main rank is sure to know the budget, and the others take its plan
+        return np.zeros(0, int), 1
+    args, given = trainer.args, trainer.rollout_worker._loop_kwargs
+    options = {"tools": given["tools"] or None, "add_generation_prompt": True, "return_dict": False}
+    options |= args.chat_template_kwargs or {}
+
+    def tokenize(prompts: list[Any]) -> list[Sized]:
+        return [trainer.processing_class.apply_chat_template(prompt, **options) for prompt in prompts]
+
+    is_read = given["environment_factory"] is None
+    prompts = prompt_lengths(trainer, trainer.train_dataset, tokenize) if is_read else np.array([UNREAD_PROMPT])
+    turns = 1 if is_read and not given["tools"] else 2
+    found = (prompts + turns * args.max_completion_length).clip(max=args.token_budget)  # TRL drops longer ones
+    return found, math.ceil(args.token_budget / found.mean())
+
+
+def prompt_lengths(
+    trainer: Trainer, dataset: datasets.Dataset, tokenize: Callable[[list[Any]], list[Sized]] | None = None
+) -> np.ndarray:
     """In tokens. Of a large dataset: a sample, the longest texts, and some room above those."""
     if not lengths.is_stored(dataset):
         prompts, complete = [row.get("prompt") for row in lengths.first_rows(dataset)], False
@@ -90,5 +113,5 @@ def prompt_lengths(trainer: Trainer, dataset: datasets.Dataset) -> np.ndarray:
             )
     if not (prompts and all(prompts)) or getattr(trainer, "environment_factories", None):
         return np.array([UNREAD_PROMPT])  # also where environments write the prompts
-    found = np.array([len(ids) for ids in trainer._tokenize_prompts(prompts)[0]])
+    found = np.array([len(ids) for ids in (tokenize(prompts) if tokenize else trainer._tokenize_prompts(prompts)[0])])
     return found if complete else np.append(found, int(found.max() * SPARE))

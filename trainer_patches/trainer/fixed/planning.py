@@ -81,6 +81,8 @@ def open_plan(trainer: Trainer, datasets: list[Dataset], size: int, batches: int
         prompts = np.concatenate([dataset_lengths.prompt_lengths(trainer, dataset) for dataset in datasets])
         found = prompts + _longest_completion(trainer) * (2 if getattr(trainer, "tools", None) else 1)
         found += 2 * ((args.pad_to_multiple_of or 1) - 1)  # prompts and completions are padded apart
+    elif trl_trainers.is_async(trainer):
+        found, size = dataset_lengths.of_async_rollouts(trainer)
     else:
         limit, tokenize = getattr(args, "max_length", None), lengths.tokenizing(trainer.processing_class)
         found = np.concatenate([lengths.of_rows(dataset, limit, tokenize) for dataset in datasets])
