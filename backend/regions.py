@@ -8,6 +8,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointPolicy
 
 from neuron_hf import log
 from neuron_hf.backend import DEVICE, aws, errors, modes
@@ -28,6 +29,12 @@ torch._functorch.config._config["donated_buffer"].default = False  # type: ignor
 _SETTERS = (
     torch._dynamo.config._make_closure_patcher(**_DYNAMO),  # type: ignore[attr-defined]
     torch._functorch.config._make_closure_patcher(**_AUTOGRAD),  # type: ignore[attr-defined]
+)
+
+# The backward pass computes these again, so that little more is kept than what goes into and out of a matmul.
+_CHEAP = frozenset(
+    {"add", "sub", "mul", "truediv", "pow", "neg", "rsqrt", "mean", "clamp", "silu", "gelu", "sigmoid", "tanh"}
+    | {"to", "float", "type_as", "cat", "pad", "chunk", "getitem", "view", "transpose", "unsqueeze", "contiguous"}
 )
 
 # Dynamo keeps the state of a compile in globals, so only one thread at a time may be in a region.
@@ -102,6 +109,9 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callabl
         errors.raise_queued()
     except RuntimeError as error:
         raise _EarlierError(error) from error
+    for node in graph.graph.nodes if torch.is_grad_enabled() else ():
+        if node.op.startswith("call") and getattr(node.target, "__name__", node.target) in _CHEAP:
+            node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
     device_backend: Callable[..., Callable[..., object]] = torch._dynamo.lookup_backend(DEVICE)
     with aws.watching_attention() as attentions:
         # Left to itself, torch-neuronx runs what it cannot lower op by op, with a copy of each input that is written.

@@ -12,7 +12,8 @@ from datasets import Dataset
 
 from neuron_hf import backend
 from neuron_hf.backend import Counters, Program
-from neuron_hf.trainer_patches.trainer.fixed import eligibility, session
+from neuron_hf.trainer_patches.trainer.fixed import eligibility
+from neuron_hf.training import arithmetic
 from tests.support import tiny
 
 TRAINERS = ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")
@@ -109,9 +110,10 @@ class Meter(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         tokens = state.num_input_tokens_seen or self.trainer._total_train_tokens
-        if not eligibility.refusal(self.trainer):
-            self.slots = session.boundary_of(self.trainer).scorer(self.trainer.model).usage.slots
         own = {"seconds": time.process_time(), "tokens": tokens, "slots": self.slots}
+        if not eligibility.refusal(self.trainer):
+            names = arithmetic.MINIMUM, *arithmetic.EXCESS, arithmetic.TOKENS, arithmetic.SLOTS
+            own |= {name: arithmetic.totals[name] for name in names}
         self.marks.append(backend.counters()._asdict() | own | _flops_by_dtype(backend.programs()))
         control.should_training_stop |= state.global_step >= self.steps
 

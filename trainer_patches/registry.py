@@ -69,6 +69,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "fixed_path": ("transformers.trainer", "trl.trainer.utils", *_trl("trainer", "dpo", "kto")),
     "row_layout": ("transformers.modeling_layers",),
     "accelerate_loop": ("accelerate.accelerator",),
+    "optimizer_step": ("accelerate.accelerator",),
     "host_saving": ("transformers.modeling_utils",),
     "run_summary": ("transformers.trainer",),
 }

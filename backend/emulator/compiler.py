@@ -13,7 +13,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from neuron_hf.backend import DEVICE, real_compiler
-from neuron_hf.backend.emulator import ahead_of_time, faults, flash, ledger, metrics, origins, spmd
+from neuron_hf.backend.emulator import ahead_of_time, faults, flash, fused_attention, ledger, metrics, origins, spmd
 from neuron_hf.backend.emulator.calls import operand_of
 from neuron_hf.backend.emulator.layouts import make_results_contiguous
 from neuron_hf.backend.emulator.mutations import is_view, restore_mutations
@@ -46,6 +46,7 @@ def compile_graph(
         bw_compiler=lambda *args: lower("backward", *args),  # Dynamo wraps this one, and wants a plain function
         inference_compiler=functools.partial(lower, "inference"),
         keep_inference_input_mutations=True,
+        decompositions=fused_attention.DECOMPOSITIONS,
     )(graph, inputs)
 
 

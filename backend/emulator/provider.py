@@ -8,7 +8,7 @@ import torch
 
 from neuron_hf import imports
 from neuron_hf.backend import DEVICE, Description
-from neuron_hf.backend.emulator import calls, ledger, pricing, process_group, rng, rules, runtime, substitutes, surface
+from neuron_hf.backend.emulator import calls, fused_attention, ledger, pricing, process_group, rng, rules, runtime, substitutes, surface
 from neuron_hf.backend.emulator.ledger import counters, programs, record_sources, sources
 from neuron_hf.backend.emulator.native import core, untraced
 from neuron_hf.backend.emulator.nki import install as install_nki
@@ -30,6 +30,7 @@ def install() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing PyTorch's generic kernels
         core.install(python_side, rules.computed_ops(), sorted(rules.METADATA_ONLY))
+        fused_attention.install()
     surface.install()
     install_nki()
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

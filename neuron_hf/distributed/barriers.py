@@ -2,16 +2,20 @@
 meet on the host, where they can wait."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 
 from neuron_hf.distributed import host_group
+from neuron_hf.model.architecture import Architecture
+from neuron_hf.model.inspection import Unsupported
 
 _FSDP_COLLECTIVES = ("all_gather_single", "reduce_scatter_single", "all_reduce")
 _until_released: ExitStack | None = None
@@ -24,19 +28,42 @@ def compile_barrier() -> None:
         host_group.barrier()
 
 
-def agree(passes: int, is_new: bool, content: tuple[np.ndarray, ...], tp_size: int) -> int:
-    """Before a call of a sharded model, on all ranks. Returns the most passes that any needs, or 0 if one cannot pack.
+class Ranks(NamedTuple):
+    """What the ranks of a sharded model have in common at one call."""
 
-    If the pass is new to any, they wait at a `compile_barrier` before each of FSDP2's collectives until `release`.
-    Tensor-parallel ranks must bring the same `content`.
-    """
-    checksum = functools.reduce(lambda so_far, part: zlib.crc32(part.tobytes(), so_far), content, 0)
-    counts, news, checksums = host_group.gather(torch.tensor([[passes, is_new, checksum]])).unbind(1)
-    if counts.all():
-        _check_alike(checksums.reshape(-1, tp_size))
-    if news.any():
-        _hold()
-    return int(counts.max() * counts.all())
+    longest: int  # of their sequences
+    memory: int  # the least that any may keep for its backward pass
+    in_lockstep: bool  # the runtime aborts if graphs that hold collectives differ among ranks
+    gathers_each_pass: bool  # FSDP2 has a unit of its own before the layers
+
+    def common_rows(self, lengths: list[int], shortest: int, is_new: bool) -> list[int]:
+        """The rows that this rank must run at least.
+
+        If a program is new to any, they wait at a `compile_barrier` before each of FSDP2's collectives until `release`.
+        """
+        each, news = zip(*host_group.gather_objects((lengths, is_new)), strict=True)
+        if any(news):
+            _hold()
+        if self.in_lockstep:
+            return [max(own) for own in itertools.zip_longest(*each, fillvalue=0)]
+        return [shortest] * max(map(len, each)) * self.gathers_each_pass
+
+
+def agree(architecture: Architecture, ids: np.ndarray, longest: int, memory: int) -> Ranks:
+    """Before a call of a sharded model, on all ranks. Raises `Unsupported` if one of them calls `decline` instead."""
+    mine = torch.tensor([[longest, memory, zlib.crc32(ids.tobytes())]])
+    lengths, memories, checksums = host_group.gather(mine).unbind(1)
+    if not lengths.all():
+        raise Unsupported("another rank cannot pack its call")
+    backbone, size = architecture.backbone, architecture.tp_size
+    _check_alike(checksums.reshape(-1, size))
+    own_units = {part for part in backbone.children() if isinstance(part, FSDPModule)}
+    gathers_each_pass = bool(own_units - {backbone.get_input_embeddings(), *architecture.tail})
+    return Ranks(int(lengths.max()), int(memories.min()), size > 1, gathers_each_pass)
+
+
+def decline() -> None:
+    host_group.gather(torch.zeros(1, 3, dtype=torch.long))
 
 
 def agree_on_prompts(requests: list[tuple[Any, ...]], tp_size: int) -> None:

@@ -4,8 +4,6 @@ Transformers' plan decides how the weights are cut. Between blocks every rank ho
 attention or an MLP, costs one all-reduce on the way out and one for the gradient on the way back.
 """
 
-from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -64,14 +62,6 @@ def group_of(weight: object) -> TPGroup | None:
 def has_sibling_groups(tp_size: int) -> bool:
     """Then all groups must take the same shapes: the runtime aborts if graphs with collectives differ among ranks."""
     return tp_size > 1 and dist.get_world_size() > tp_size
-
-
-def common_need(tokens: int, lengths: Sequence[int], tp_size: int) -> tuple[int, Sequence[int]]:
-    """Token slots and row lengths that hold the batch of every group. All ranks call it."""
-    if not has_sibling_groups(tp_size):
-        return tokens, lengths
-    counts, rows = zip(*host_group.gather_objects((tokens, sorted(lengths, reverse=True))), strict=True)
-    return max(counts), [max(each) for each in zip_longest(*rows, fillvalue=0)]
 
 
 class Block(nn.Module):

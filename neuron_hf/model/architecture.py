@@ -1,6 +1,7 @@
 """What we need to know of a decoder in order to choose the layout of its tokens."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -26,9 +27,13 @@ class Architecture:
     def config(self) -> PreTrainedConfig:
         return self.backbone.config
 
-    @property
+    @cached_property
     def layers(self) -> tuple[GradientCheckpointingLayer, ...]:
         return tuple(self.backbone.get_submodule(self.structure.layers))
+
+    @property
+    def tail(self) -> tuple[nn.Module, ...]:
+        return tuple(map(self.backbone.get_submodule, self.structure.tail))
 
     @property
     def prefers_eager(self) -> bool:

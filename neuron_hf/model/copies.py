@@ -62,7 +62,9 @@ def with_interfaces(
 class Redirected(nn.Module):
     """Takes a module's place in a copy, and runs another forward between that module's own hooks, such as FSDP2's."""
 
-    def __init__(self, module: nn.Module, forward: Callable[..., object]) -> None:
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., object], runs: Callable[..., bool] = lambda hook: True
+    ) -> None:
         super().__init__()
         state = vars(self)
         state.update(_original=module, forward=forward)
@@ -70,7 +72,8 @@ class Redirected(nn.Module):
         for table in _HOOK_TABLES:
             for key, hook in vars(module)[table].items():
                 # These would take our shapes for the batch's.
-                if not any(inspection.is_hook(hook, x) for x in (inspection.NEFTUNE_HOOK, inspection.CAPTURING_HOOK)):
+                is_shaped = any(inspection.is_hook(hook, x) for x in (inspection.NEFTUNE_HOOK, inspection.CAPTURING_HOOK))
+                if runs(hook) and not is_shaped:
                     state[table][key] = partial(_for_original, hook, module)
 
     def __getattr__(self, name: str) -> object:  # type: ignore[override]

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
-from neuron_hf.model import experts, interfaces, miniature, self_check
+from neuron_hf.model import experts, miniature, self_check
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.structure import REQUESTS, Attention, Logits, Router, Structure
 from neuron_hf.patching import overridden
@@ -97,8 +97,6 @@ def _discover(cls: type[PreTrainedModel], config: PreTrainedConfig) -> Structure
     check_causal(decoder)
     if not all(experts.are_static(part) for part in layers.modules() if experts.are_stacked(part)):
         raise Unsupported("its experts are of a kind that has no static form")
-    for layer in layers:
-        interfaces.eager_attention(layer)
     sample = self_check.Sample.of(model, generator)
     run = _watched_run(model, decoder, layers, sample)
     attention = _attention(decoder, layers, sample)
@@ -109,7 +107,7 @@ def _discover(cls: type[PreTrainedModel], config: PreTrainedConfig) -> Structure
     return Structure(
         decoder=next(path for path, part in model.base_model.named_modules() if part is decoder),
         layers=paths[layers],
-        final_norm=paths.get(run.final_norm) if run.final_norm else None,
+        tail=tuple(paths[part] for part in run.tail),
         classes=tuple(map(own_classes, layers)),
         attention=attention,
         logits=logits,
@@ -139,7 +137,7 @@ def _decoder(model: PreTrainedModel) -> tuple[PreTrainedModel, nn.ModuleList]:
 
 class _Run(NamedTuple):
     states: list[Tensor]  # what enters the first layer, what leaves each, and what leaves the base model
-    final_norm: nn.Module | None
+    tail: list[nn.Module]
     looks_up_positions: bool
     output: ModelOutput  # of the base model
 
@@ -170,15 +168,21 @@ def _watched_run(
         raise Unsupported("it changes the hidden states between its layers")
     if (output := next((output for part, _, output in calls if part is model.base_model), None)) is None:
         raise Unsupported("its head does not call its base model")
-    last = output.last_hidden_state
-    norm = next((part for part, given, result in calls if given is states[-1] and _is_view(last, result)), None)
+    last, called = output.last_hidden_state, [part for part, _, _ in calls]
+    tail = [call for call in calls[called.index(layers[-1]) + 1 :] if call[0] is not model.base_model]
+    links = zip([states[-1], *(result for _, _, result in tail)], [*(given for _, given, _ in tail), last], strict=True)
+    if not all(_is_same(*link) for link in links) or any(called.count(part) > 1 for part, _, _ in tail):
+        raise Unsupported("more than a chain of modules follows its last layer")
+    looked_up = [given for part, given, _ in calls if part is model.get_input_embeddings()]
+    if len(looked_up) != 1 or not _is_same(sample.ids, looked_up[0]):
+        raise Unsupported("it does not look up its token ids once, as they are")
     tables = {part for part, _, _ in calls if isinstance(part, nn.Embedding)} - {model.get_input_embeddings()}
     is_rotary = any("rope_type" in vars(part) for part in decoder.modules())
-    return _Run([*states, last], norm, bool(tables) and not is_rotary, output)
+    return _Run([*states, last], [part for part, _, _ in tail], bool(tables) and not is_rotary, output)
 
 
-def _is_view(tensor: Tensor, of: object) -> bool:
-    return isinstance(of, Tensor) and of.shape == tensor.shape and of.data_ptr() == tensor.data_ptr()
+def _is_same(tensor: Tensor, of: object) -> bool:
+    return isinstance(of, Tensor) and of.shape == tensor.shape and torch.equal(of, tensor)
 
 
 def _window(*, mask_function: Callable[..., Tensor], **_: object) -> Callable[[], int | None]:
@@ -204,7 +208,7 @@ def _noted(
 ) -> tuple[Tensor, None]:
     if not callable(attention_mask) or key.size(2) != query.size(2):
         raise Unsupported("it builds its own attention mask")
-    neuron_notes.append(Attention(attention_mask(), key.size(1), key.size(3), value.size(3)))
+    neuron_notes.append(Attention(attention_mask(), query.size(1), key.size(1), key.size(3), value.size(3)))
     return query.new_zeros(len(query), query.size(2), query.size(1), value.size(3)), None
 
 

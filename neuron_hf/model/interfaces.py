@@ -1,7 +1,6 @@
 """Our attention and experts, registered with Transformers' own interfaces. Only `copies` of a model select them."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -12,7 +11,6 @@ from transformers.integrations.moe import ExpertsInterface
 
 from neuron_hf.model import noise, origins
 from neuron_hf.model.experts import are_stacked, are_static, blocked_experts
-from neuron_hf.model.inspection import Unsupported
 
 IMPLEMENTATION = "neuron_hf"  # Transformers builds no attention mask for a name that it does not know
 SETTINGS = {"_attn_implementation_internal": IMPLEMENTATION, "_experts_implementation_internal": IMPLEMENTATION}
@@ -50,14 +48,6 @@ def run_layer(
     """Run a copy of a decoder layer. Dynamo can trace this."""
     with dropout_from(seed):
         return forward(layer, *args, **kwargs, neuron_attend=attend)
-
-
-def eager_attention(layer: nn.Module) -> Callable[..., tuple[torch.Tensor, object]]:
-    """The family's own attention function: it knows soft-caps and sinks, and takes an additive mask."""
-    for cls in type(layer).__mro__:
-        if function := getattr(sys.modules[cls.__module__], "eager_attention_forward", None):
-            return function
-    raise Unsupported(f"{type(layer).__name__} does not attend through Transformers' attention interface")
 
 
 def _attention(

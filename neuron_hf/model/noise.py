@@ -26,9 +26,14 @@ _ROUNDS = 4
 _SAMPLE = (64, 128)
 
 
-def draw_seeds(count: int) -> torch.Tensor:
+def draw_seeds(count: int, generator: torch.Generator | None = None) -> torch.Tensor:
     """[count, 2] int32 on the host; each row is one seed."""
-    return torch.randint(SEED_RANGE, (count, 2), dtype=torch.int32)
+    return torch.randint(SEED_RANGE, (count, 2), dtype=torch.int32, generator=generator)
+
+
+def own_generator() -> torch.Generator:
+    """For a call whose number of seeds depends on the plan. The host's generator moves by one draw."""
+    return torch.Generator().manual_seed(int(torch.randint(2**62, ())))
 
 
 def uniform(seed: torch.Tensor, shape: Sequence[int], stream: int | torch.Tensor = 0) -> torch.Tensor:

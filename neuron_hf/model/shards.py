@@ -79,6 +79,11 @@ def is_fsdp_shard(weight: object) -> bool:
     return isinstance(weight, DTensor) and any(axis != TP for axis in _axes(weight))
 
 
+def stored(weight: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of it between steps."""
+    return weight.to_local() if isinstance(weight, DTensor) else weight
+
+
 def local(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """This rank's part under tensor parallelism, as a plain tensor.
 

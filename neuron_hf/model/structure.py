@@ -17,6 +17,7 @@ def of_first_layer(config: PreTrainedConfig) -> PreTrainedConfig:
 
 class Attention(NamedTuple):
     window: int | None  # how many tokens a token sees, itself included
+    heads: int
     key_heads: int
     key_size: int
     value_size: int
@@ -38,7 +39,7 @@ class Router(NamedTuple):
 class Structure:
     decoder: str  # the path of the text model from the base model; empty where they are the same
     layers: str  # this and the next are paths from the decoder
-    final_norm: str | None  # None if more than one module stands between the last layer and the head
+    tail: tuple[str, ...]  # what the last layer's output goes through, such as a norm
     classes: tuple[frozenset[type], ...]  # Transformers' own in each layer
     attention: tuple[Attention, ...]
     logits: Logits
@@ -47,3 +48,15 @@ class Structure:
     router: Router | None
     positions: int | None  # how many there are, if they are rows of a table
     output_class: type  # of the base model
+
+    def groups(self, size: int) -> list[slice]:
+        """Neighbouring layers that run as one program: about `size` of them, cut so that few groups differ."""
+        kinds = list(zip(self.classes, self.attention, strict=True))
+
+        def cut(step: int) -> list[slice]:
+            return [slice(start, start + step) for start in range(0, len(kinds), step)]
+
+        def cost(step: int) -> tuple[int, int, int]:
+            return len({tuple(kinds[group]) for group in cut(step)}), abs(step - size), -step
+
+        return cut(min(range(size - size // 4, size + size // 4 + 1), key=cost))

@@ -7,6 +7,12 @@ import math
 from typing import NamedTuple
 
 from neuron_hf.backend import verified
+from neuron_hf.shapes.shape import Shape
+
+LAYERS_A_LAUNCH = 8  # about the most; a larger graph would cost too much to compile
+_BYTES_A_WEIGHT = 8  # that a pass moves: it reads the weight, writes a narrow copy and reads that
+_LAYER_NODES = 600
+_HEAD_TILE = 128  # the tensor engine takes a head in pieces of this size
 
 
 class Range(NamedTuple):
@@ -51,6 +57,11 @@ class Times(NamedTuple):
     shape_compile: float = 60.0
     # Assumed for a compiled layer: 16% of Trn2's peak. Stock TRL's published steps come to 8% and 12%.
     layer_flops_a_second: float = 26.4e12
+
+    @property
+    def layer_compile(self) -> float:
+        """What one more layer adds to the graphs of a shape."""
+        return _LAYER_NODES * self.node_compile
 
 
 # Source: the Neuron SDK's architecture pages, divided by the four logical cores of a chip.
@@ -103,19 +114,31 @@ class Work(NamedTuple):
     weights: float  # those that one token meets in the layers
     attention_width: float  # layers x heads x head size
     layers: int = 1
+    head_size: int = 128
+    window: int | None = None  # the widest that any layer has
+    most_layers_a_program: int = LAYERS_A_LAUNCH
+
+    def as_planned(self) -> "Work":
+        """The smallest model with published times stands in for smaller ones. Those are mostly used to try a run out,
+        and should get the kind of plan that the real run will."""
+        return self if self.weights >= QWEN3_0_6B.weights else QWEN3_0_6B
 
     def forward_flops(self, tokens: float, attention_area: float) -> float:
         return 2 * self.weights * tokens + 2 * self.attention_width * attention_area
 
-    def forward_seconds(self, tokens: float, attention_area: float) -> float:
-        """On this machine. Each layer is a launch, and a smaller shape saves nothing once they are the slower part."""
-        # The smallest model with published times stands in for smaller ones. Those are mostly used to try a run out,
-        # and should get the kind of plan that the real run will.
-        scale = max(1.0, QWEN3_0_6B.weights / self.weights)
-        layers = max(self.layers, QWEN3_0_6B.layers) if scale > 1 else self.layers
-        times = own_times()
-        arithmetic = scale * self.forward_flops(tokens, attention_area) / times.layer_flops_a_second
-        return max(arithmetic, layers * times.graph_launch)
+    def forward_seconds(self, tokens: float, attention_area: float, layers_a_program: int = 1) -> float:
+        """On this machine. A smaller shape saves nothing once launches, or reading the weights, are the slower part."""
+        work, times = self.as_planned(), own_times()
+        arithmetic = work.forward_flops(tokens, attention_area) / times.layer_flops_a_second
+        reading = work.weights * _BYTES_A_WEIGHT / (times.share_of_peak * CHIPS["trn2"].bytes_a_second)
+        return max(arithmetic, reading, work.layers / layers_a_program * times.graph_launch)
+
+    def pass_seconds(self, shape: Shape, sequences: int, layers_a_program: int | None = None) -> float:
+        """Of the packed layout, where rows of several `sequences` make each head wider by that number."""
+        size = self.as_planned().head_size
+        widening = math.ceil((size + sequences * (sequences > 1)) / _HEAD_TILE) / math.ceil(size / _HEAD_TILE)
+        area = shape.tokens * shape.length * widening
+        return self.forward_seconds(shape.tokens, area, layers_a_program or self.most_layers_a_program)
 
 
 QWEN3_0_6B = Work(weights=440e6, attention_width=28 * 16 * 128, layers=28)

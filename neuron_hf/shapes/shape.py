@@ -1,9 +1,6 @@
-"""A device shape: token slots for the token-wise layers, and right-padded rows for attention."""
+"""A device shape: rows of token slots. The packed layout lays several sequences end to end in each."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 MULTIPLE = 128
 
@@ -20,47 +17,13 @@ def length_ladder(longest: int, multiple: int = MULTIPLE) -> tuple[int, ...]:
     return tuple(lengths[: 1 + sum(length < longest for length in lengths)])
 
 
-class Tier(NamedTuple):
-    rows: int
-    length: int
-
-
 class Shape(NamedTuple):
-    tokens: int
-    tiers: tuple[Tier, ...]  # longest first
-
-    @classmethod
-    def holding(cls, tokens: int, reaching: Sequence[int], ladder: Sequence[int], multiple: int) -> "Shape":
-        """`reaching[i]` is the number of sequences that need a row of `ladder[i]` or longer."""
-        rows = -np.diff([*reaching, 0])
-        tiers = [Tier(int(count), length) for count, length in zip(rows, ladder, strict=True) if count]
-        return cls(round_up(round_up(max(int(tokens), 1), MULTIPLE), multiple), tuple(reversed(tiers)))
-
-    @classmethod
-    def for_passes(cls, longest: int, rows: int, multiple: int) -> "Shape":
-        """One that any batch fills well, a part at a time: `rows` of the longest sequences, or more of shorter ones."""
-        ladder = length_ladder(longest, multiple)
-        tokens = rows * ladder[-1]
-        return cls.holding(tokens, [tokens // length for length in ladder], ladder, multiple)
+    length: int
+    rows: int = 1
 
     @property
-    def row_lengths(self) -> list[int]:
-        return [tier.length for tier in self.tiers for _ in range(tier.rows)]
-
-    @property
-    def attention_area(self) -> int:
-        return sum(tier.rows * tier.length**2 for tier in self.tiers)
-
-    def holds(self, tokens: int, lengths: Sequence[int]) -> bool:
-        rows = self.row_lengths
-        if tokens > self.tokens or len(lengths) > len(rows):
-            return False
-        return all(length <= row for length, row in zip(sorted(lengths, reverse=True), rows, strict=False))
+    def tokens(self) -> int:
+        return self.rows * self.length
 
     def __str__(self) -> str:
-        return f"{self.tokens} tokens ({' + '.join(f'{tier.rows}x{tier.length}' for tier in self.tiers)})"
-
-
-def count_reaching(lengths: np.ndarray, ladder: Sequence[int]) -> np.ndarray:
-    """[sequences, len(ladder)]: whether each sequence needs a row of that length or longer."""
-    return lengths[:, None] > np.array([0, *ladder[:-1]])
+        return f"{self.tokens} tokens" + f" ({self.rows}x{self.length})" * (self.rows > 1)

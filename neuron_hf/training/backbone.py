@@ -1,30 +1,30 @@
-"""Runs the stock backbone on one planned shape, with each kind of layer as one compiled program."""
+"""Runs the stock backbone on the passes of one call: all through the embedding, then all through each layer in turn."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from neuron_hf.backend import regions
 from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import upload
-from neuron_hf.distributed.local_modules import local_module
-from neuron_hf.distributed.tensor_parallel import group_of
 from neuron_hf.hardware import TOPK_LIMIT
-from neuron_hf.model import copies, inspection, interfaces, noise
+from neuron_hf.model import copies, inspection, interfaces, noise, origins, shards
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.structure import REQUESTS
-from neuron_hf.shapes.shape import Shape
-from neuron_hf.training.attention import Rows
-from neuron_hf.training.layout import Placed
+from neuron_hf.shapes.plan import Plan
+from neuron_hf.training import keeping, layers
+from neuron_hf.training.layers import Call, Group
+from neuron_hf.training.passes import Pass
+from neuron_hf.training.pieces import Pieces
+from neuron_hf.training.states import prepare_sums
 
 _LARGE_TABLE = 2**28  # elements
-
-Outputs = tuple[torch.Tensor, ...]
 
 
 def is_noisy(architecture: Architecture) -> bool:
@@ -32,197 +32,165 @@ def is_noisy(architecture: Architecture) -> bool:
     return bool(inspection.neftune_alpha(backbone.get_input_embeddings())) or inspection.drops_out(backbone)
 
 
-class BackbonePass:
-    """One call. The stock forward still joins the parts, on a copy, so any arithmetic between layers stays."""
+class Left(NamedTuple):
+    """What the passes leave, in pieces of one size."""
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        placed: Placed,
-        shape: Shape,
-        padded_length: int,
-        is_sharded: bool = False,
-        unmasked: torch.Tensor | None = None,
-    ) -> None:
-        """`unmasked` says for each slot whether other tokens may see it. Without it, all may."""
-        self._unmasked = None if unmasked is None else upload(unmasked[placed.to_rows])
-        self._architecture = architecture
-        self._is_sharded = is_sharded
-        self._placed = {name: upload(torch.from_numpy(values)) for name, values in placed._asdict().items()}
-        self._shape = shape
-        self._padded_length = padded_length
-        self.router_logits: list[torch.Tensor] = []
-        depth = len(architecture.layers)
-        drops = sum(isinstance(part, nn.Dropout) for part in architecture.backbone.children())
-        if needs_seeds := is_noisy(architecture):
+    hidden: tuple[Tensor, ...]  # [slots, width]
+    router_logits: tuple[Tensor, ...]  # [routers, slots, experts], if they were asked for
+
+
+class Backbone:
+    """One call. The stock forward still prepares each layer's arguments, on a copy."""
+
+    def __init__(self, architecture: Architecture, passes: Sequence[Pass], plan: Plan, is_sharded: bool) -> None:
+        self._architecture, self._passes, self._is_sharded = architecture, passes, is_sharded
+        self.pieces = Pieces([each.shape.tokens for each in passes], plan.piece)
+        self._may_split = plan.is_open
+        self.lease = keeping.Lease()
+        self.recomputed = np.zeros((len(passes), len(architecture.layers)), bool)
+        self._generator = None
+        if is_noisy(architecture):
             noise.self_test()
-        self._seeds = iter(upload(noise.draw_seeds(depth + max(2, drops + 1))) if needs_seeds else ())
+            self._generator = noise.own_generator()
 
-    def hidden_states(self) -> torch.Tensor:
-        """[slots, width]"""
-        backbone = self._architecture.backbone
-        requests = REQUESTS | (
-            {"output_router_logits": False} if hasattr(backbone.config, "output_router_logits") else {}
-        )
-        parts = {part: copies.Redirected(part, forward) for part, forward in self._forwards().items()}
-        stem = copies.Redirected(backbone, copies.with_interfaces(backbone, parts))
-        # No mask is built from this one. Some models sync to look for padding when they get none.
-        inputs = {"input_ids": "ids", "position_ids": "positions", "attention_mask": "uses"}
-        with regions.lock:  # the stock forward asks whether Dynamo is tracing, and another thread may be
-            output = stem(**{name: self._placed[field][None] for name, field in inputs.items()}, **requests)
-        return output.last_hidden_state.flatten(0, 1)
+    def run(self, ids: np.ndarray, positions: np.ndarray, layers_a_program: int, with_routers: bool) -> Left:
+        architecture, table = self._architecture, self._architecture.backbone.get_input_embeddings()
+        own_ids = [each.placed.take(ids) for each in self._passes]
+        embedded = layers.within([table], partial(self._look_up, table, upload(self.pieces.on_host(own_ids))))()
+        entries = zip(self._passes, own_ids, self.pieces.split(embedded), strict=True)
+        hiddens, calls = zip(*(self._enter(*entry, positions) for entry in entries), strict=True)
+        del embedded, entries
+        groups, rows = architecture.structure.groups(layers_a_program), [each.rows for each in self._passes]
+        self.lease.hold((len(groups) + 2) * sum(hidden.nbytes for hidden in hiddens))
+        watch = partial(_watch_routers, architecture) if with_routers else lambda _: []
+        routers: list[list[Tensor]] = [[] for _ in rows]
+        for own in groups:
+            members, windows = architecture.layers[own], [each.window for each in architecture.structure.attention[own]]
+            seeds = [self._seeds(len(members)) if any(map(inspection.drops_out, members)) else None for _ in rows]
+            group = Group(members, windows, watch, self._is_sharded, self.lease)
+            outputs, recomputed = group.run(hiddens, [each[own] for each in calls], rows, seeds)
+            hiddens, self.recomputed[:, own] = tuple(output[0] for output in outputs), np.array(recomputed)[:, None]
+            routers = [[*earlier, *output[1:]] for earlier, output in zip(routers, outputs, strict=True)]
+        hidden = layers.within(architecture.tail, self._leave)(list(self.pieces.join(hiddens)))
+        logits = self.pieces.join([_by_token(each) for each in routers]) if routers[0] else ()
+        return Left(_Together.apply(self.lease, *hidden), tuple(map(_by_router, logits)))
 
-    def balancing_loss(self) -> torch.Tensor:
-        """The experts' load-balancing loss over the real tokens, a shared one counting as often as it is used."""
-        top_k = self._architecture.config.num_experts_per_tok
-        return _balancing_loss(tuple(self.router_logits), top_k, self._placed["uses"])
+    def _look_up(self, table: nn.Module, ids: Tensor) -> list[Tensor]:
+        if self._may_split:
+            prepare_sums(*map(shards.stored, table.parameters()), also_apart=True)
+        return [self._part(table, piece) for piece in ids.split(1)]
 
-    def _forwards(self) -> dict[nn.Module, Callable[..., object]]:
-        architecture = self._architecture
-        forwards: dict[nn.Module, Callable[..., object]] = {
-            layer: partial(self._layer, layer, attention.window)
-            for layer, attention in zip(architecture.layers, architecture.structure.attention, strict=True)
-        }
-        for part in architecture.backbone.children():
-            if isinstance(part, nn.Dropout) and inspection.drops_out(part):
-                forwards[part] = partial(_drop, next(self._seeds), part.p)
-            elif part is architecture.backbone.get_input_embeddings() or isinstance(part, nn.Embedding):
-                forwards[part] = partial(self._embed, part)
+    def _seeds(self, count: int) -> Tensor:
+        return upload(noise.draw_seeds(count, self._generator))
+
+    def _enter(self, own: Pass, ids: np.ndarray, embedded: Tensor, positions: np.ndarray) -> tuple[Tensor, list[Call]]:
+        """What enters the first layer, and each layer's other arguments."""
+        architecture, backbone = self._architecture, self._architecture.backbone
+        table, calls = backbone.get_input_embeddings(), []
+        if alpha := inspection.neftune_alpha(table):
+            size = upload(torch.tensor([alpha / math.sqrt(positions.shape[1] * embedded.size(-1))]))
+            embedded = _add_noise(embedded, self._seeds(1)[0], size)
+
+        def note(hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
+            calls.append((args, {name: value for name, value in kwargs.items() if not name.startswith("output_")}))
+            return hidden
+
+        parts: dict[nn.Module, nn.Module] = {x: copies.Redirected(x, note, _never) for x in architecture.layers}
+        for part in backbone.children():
+            if part is table:
+                parts[part] = copies.Redirected(part, lambda _: embedded, lambda hook: not origins.serves_sharding(hook))
+            elif part in architecture.tail:
+                parts[part] = copies.Redirected(part, lambda hidden: hidden, _never)
+            elif isinstance(part, nn.Dropout) and inspection.drops_out(part):
+                parts[part] = copies.Redirected(part, partial(_drop, self._seeds(1)[0], part.p))
             elif not isinstance(part, nn.ModuleList | nn.ModuleDict | nn.Dropout):  # rotary, norms, projections
-                forwards[part] = partial(self._part, part)
-        return forwards
+                parts[part] = copies.Redirected(part, partial(self._part, part))
+        routing = {"output_router_logits": False} if hasattr(backbone.config, "output_router_logits") else {}
+        # No mask is built from this one. Some models sync to look for padding when they get none.
+        inputs = {"input_ids": ids, "position_ids": own.placed.take(positions), "attention_mask": own.placed.uses}
+        with regions.lock:  # the stock forward asks whether Dynamo is tracing, and another thread may be
+            uploaded = {name: upload(torch.from_numpy(values)[None]) for name, values in inputs.items()}
+            output = copies.with_interfaces(backbone, parts)(**uploaded, **REQUESTS, **routing)
+        return output.last_hidden_state, calls
 
-    def _as_computed(self, module: nn.Module) -> nn.Module:
-        """Only inside the module's call has FSDP2 gathered its weights."""
-        return copies.with_interfaces(local_module(module) if self._is_sharded else module)
+    def _part(self, part: nn.Module, *args: Any, **kwargs: object) -> Tensor:
+        """For a large table's gradient torch-neuronx sorts the ids with `topk`, which takes only so many."""
+        module = layers.as_computed(part, self._is_sharded)
+        run = partial(_run_part, interfaces.bare_forward(module), module, None)
+        is_large = any(weight.requires_grad and weight.numel() > _LARGE_TABLE for weight in module.parameters())
+        if is_large and len(args) == 1 and not kwargs and not args[0].is_floating_point():
+            parts = [run(ids) for ids in args[0].chunk(math.ceil(args[0].size(-1) / (TOPK_LIMIT - 1)), -1)]
+            return parts[0] if len(parts) == 1 else torch.cat(parts, -2)
+        return run(*args, **kwargs)
 
-    def _part(self, part: nn.Module, *args: object, **kwargs: object) -> torch.Tensor:
-        module = self._as_computed(part)
-        return _run_part(interfaces.bare_forward(module), module, *args, **kwargs)
-
-    def _embed(self, embedding: nn.Module, ids: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
-        if args or kwargs:  # a table of positions may work them out itself
-            return self._part(embedding, ids, *args, **kwargs)
-        is_split = group_of(getattr(embedding, "weight", None))
-        look_up = partial(self._part, embedding) if is_split else embedding.forward
-        pieces = _pieces(embedding, ids.size(-1))
-        embedded = look_up(ids) if pieces == 1 else torch.cat([look_up(piece) for piece in ids.chunk(pieces, -1)], -2)
-        if not (alpha := inspection.neftune_alpha(embedding)):
-            return embedded
-        size = upload(torch.tensor([alpha / math.sqrt(self._padded_length * embedded.size(-1))]))
-        return _add_noise(embedded, next(self._seeds), size)
-
-    def _layer(
-        self,
-        layer: GradientCheckpointingLayer,
-        window: int | None,
-        hidden: torch.Tensor,
-        *args: object,
-        **kwargs: object,
-    ) -> torch.Tensor:
-        architecture, placed = self._architecture, self._placed
-        tiers = tuple((tier.rows, tier.length) for tier in self._shape.tiers)
-        eager = interfaces.eager_attention(layer)
-        rows = Rows(
-            placed["to_rows"], placed["from_rows"], tiers, window, eager, architecture.prefers_eager, self._unmasked
-        )
-        seed = next(self._seeds) if inspection.drops_out(layer) else None
-        kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
-
-        def run(hidden: torch.Tensor) -> Outputs:
-            module = self._as_computed(layer)
-            routers = _watch_routers(module, architecture)
-            hidden = _run_layer(interfaces.bare_forward(module), module, rows, seed, (hidden, *args), kwargs)
-            return hidden, *(logits.flatten(end_dim=-2) for recorded in routers for logits in recorded.values())
-
-        # Whether its input needs a gradient would otherwise make the first layer a program of its own.
-        if not torch.is_grad_enabled():
-            hidden = hidden.detach()
-        elif not hidden.requires_grad and any(weight.requires_grad for weight in layer.parameters()):
-            hidden = hidden.detach().requires_grad_()
-        hidden, *router_logits = checkpointed(layer, run, hidden)
-        self.router_logits += router_logits
-        return hidden
+    def _leave(self, pieces: list[Tensor]) -> list[Tensor]:
+        for part in self._architecture.tail:
+            module = layers.as_computed(part, self._is_sharded)
+            seeds = self._seeds(len(pieces)) if inspection.drops_out(module) else [None] * len(pieces)
+            if self._may_split:
+                prepare_sums(*module.parameters(), also_apart=True)
+            pieces = [_run_part(interfaces.bare_forward(module), module, *each) for each in zip(seeds, pieces, strict=True)]
+        return [piece.flatten(0, 1) for piece in pieces]
 
 
-def _pieces(embedding: nn.Module, tokens: int) -> int:
-    """For a large table's gradient torch-neuronx sorts the ids with `topk`, which takes only so many."""
-    weights = list(embedding.parameters())
-    trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-    is_large = any(weight.numel() > _LARGE_TABLE for weight in weights)
-    return math.ceil(tokens / (TOPK_LIMIT - 1)) if trains and is_large else 1
+def _never(hook: Callable[..., object]) -> bool:
+    return False
 
 
-def _watch_routers(layer: nn.Module, architecture: Architecture) -> list[dict[str, torch.Tensor]]:
-    """For each router in the copy of a layer, the table in which it will leave its logits."""
-    if (router := architecture.structure.router) is None:
-        return []
-    return [watch_router(part, router.output) for part in layer.modules() if isinstance(part, router.cls)]
+def _watch_routers(architecture: Architecture, layer: nn.Module) -> list[layers.Recorded]:
+    router = architecture.structure.router
+    assert router is not None
+    return [layers.watch_router(part, router.output) for part in layer.modules() if isinstance(part, router.cls)]
 
 
-def watch_router(router: nn.Module, index: int) -> dict[str, torch.Tensor]:
-    state = vars(router)
-    state.update(recorded={}, recorded_index=index)
-    state["_forward_hooks"][0] = _record
-    return state["recorded"]
+class _Together(torch.autograd.Function):
+    """Ends the lease when the backward pass starts."""
 
+    @staticmethod
+    def forward(ctx: Any, lease: keeping.Lease, *pieces: Tensor) -> tuple[Tensor, ...]:
+        ctx.lease = lease
+        return tuple(piece.view_as(piece) for piece in pieces)
 
-def _record(router: nn.Module, args: object, output: Outputs) -> None:
-    router.recorded["logits"] = output[router.recorded_index]  # type: ignore[index, operator]
-
-
-def checkpointed(
-    layer: GradientCheckpointingLayer,
-    run: Callable[[torch.Tensor], Outputs],
-    hidden: torch.Tensor,
-    replays: bool = False,
-) -> Outputs:
-    """`run` gives the hidden states and then the routers' logits. It runs under the user's kind of checkpoint, minus
-    what cannot apply: our noise needs no saved generator, and a selective policy cannot see inside a compiled layer."""
-    if not (layer.training and layer.gradient_checkpointing and hidden.requires_grad):
-        return run(hidden)
-    configured = checkpoint = layer._gradient_checkpointing_func
-    if isinstance(configured, partial):
-        options = {name: value for name, value in configured.keywords.items() if name != "context_fn"}
-        checkpoint = partial(configured.func, **options | {"preserve_rng_state": replays, "use_reentrant": False})
-    hidden, *router_logits = checkpoint(run, hidden)
-    if getattr(configured, "keywords", {}).get("use_reentrant", True):
-        router_logits = [logits.detach() for logits in router_logits]  # stock records them with no gradient
-    return hidden, *router_logits
-
-
-@region("a decoder layer")
-def _run_layer(
-    forward: interfaces.LayerForward,
-    layer: nn.Module,
-    rows: Rows,
-    seed: torch.Tensor | None,
-    args: tuple[object, ...],
-    kwargs: dict[str, object],
-) -> torch.Tensor:
-    return interfaces.run_layer(forward, layer, rows.attend, seed, args, kwargs)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.lease.release()
+        return None, *gradients
 
 
 @region("an embedding or the final norm")
-def _run_part(forward: interfaces.LayerForward, module: nn.Module, *args: object, **kwargs: object) -> torch.Tensor:
-    return forward(module, *args, **kwargs)
+def _run_part(
+    forward: interfaces.LayerForward, module: nn.Module, seed: Tensor | None, *args: object, **kwargs: object
+) -> Tensor:
+    with interfaces.dropout_from(seed):
+        return forward(module, *args, **kwargs)
+
+
+@region("the routers' logits")
+def _by_token(router_logits: list[Tensor]) -> Tensor:
+    return torch.stack(router_logits, 1)[None]
+
+
+@region("the routers' logits")
+def _by_router(router_logits: Tensor) -> Tensor:
+    return router_logits[0].transpose(0, 1).clone(memory_format=torch.contiguous_format)
 
 
 @region("the embedding's dropout")
-def _drop(seed: torch.Tensor, probability: float, values: torch.Tensor) -> torch.Tensor:
+def _drop(seed: Tensor, probability: float, values: Tensor) -> Tensor:
     with noise.SeededDropout(seed):
         return nn.functional.dropout(values, probability)
 
 
 @region("NEFTune's noise")
-def _add_noise(embedded: torch.Tensor, seed: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
+def _add_noise(embedded: Tensor, seed: Tensor, size: Tensor) -> Tensor:
     return embedded + ((2 * noise.uniform(seed, embedded.shape) - 1) * size).to(embedded.dtype)
 
 
+def balancing_loss(router_logits: Tensor, top_k: int, uses: Tensor) -> Tensor:
+    """Over the real tokens, a shared one counting as often as it is used."""
+    return load_balancing_loss_func(router_logits.unbind(), router_logits.size(-1), top_k, uses[None]).float().view(1)
+
+
 @region("the experts' balancing loss")
-def _balancing_loss(router_logits: Outputs, top_k: int, uses: torch.Tensor) -> torch.Tensor:
+def compiled_balancing_loss(router_logits: Tensor, top_k: int, uses: Tensor) -> Tensor:
     return balancing_loss(router_logits, top_k, uses)
-
-
-def balancing_loss(router_logits: Outputs, top_k: int, uses: torch.Tensor) -> torch.Tensor:
-    return load_balancing_loss_func(router_logits, router_logits[0].size(-1), top_k, uses[None]).float().view(1)

@@ -1,5 +1,7 @@
-"""Lays a padded batch end to end on the host, and finds the indices that put it back into rows for attention."""
+"""Lays the sequences of a padded batch end to end in the rows of a plan, on the host."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -7,7 +9,8 @@ import numpy as np
 
 from neuron_hf import log
 from neuron_hf.model.inspection import Unsupported
-from neuron_hf.shapes.shape import Shape
+from neuron_hf.shapes.dealing import WORTH_SHARING
+from neuron_hf.shapes.shape import MULTIPLE, Shape, round_up
 
 PADDING = -1
 
@@ -19,20 +22,51 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
 
-class Packed(NamedTuple):
-    ids: np.ndarray  # [tokens]
-    positions: np.ndarray  # [tokens]
-    sequences: list[np.ndarray]  # the slots of each, longest first; a shared prefix is in several
-    slot_of: np.ndarray  # [batch, length], PADDING where nothing is computed
+    def of(self, values: np.ndarray) -> np.ndarray:
+        return values[self.row, self.start : self.stop]
+
+
+@dataclass
+class Tree:
+    """Sequences that start alike, each with the number of tokens that it shares with the one before."""
+
+    branches: list[tuple[Span, int]] = field(default_factory=list)
+    size: int = 0
+    sequences: int = 0  # those that have tokens of their own
+    repeated: int = 0  # tokens that a layer with a window takes once more
+
+
+class Limits(NamedTuple):
+    """On a tree."""
+
+    size: int
+    sequences: int
+    window: int | None = None  # the widest that is shorter than a row
+    spread: float = 0.0
+    is_causal: bool = True  # otherwise only whole sequences can be shared
 
 
 class Placed(NamedTuple):
-    ids: np.ndarray  # [slots]
-    positions: np.ndarray  # [slots]
-    uses: np.ndarray  # [slots] how many of the batch's tokens each stands for
-    to_rows: np.ndarray  # [cells of all attention rows] the slot of each
-    from_rows: np.ndarray  # [slots] a cell that holds each
+    """One pass. Tokens are numbered through the batch's rows."""
+
+    tokens: np.ndarray  # [slots] the token in each, or PADDING
+    first: np.ndarray  # [rows, length], as attention takes them
+    last: np.ndarray
+    unfolding: tuple[np.ndarray, np.ndarray, np.ndarray] | None
+    slot_of: np.ndarray  # [tokens of the batch] PADDING for those of other passes
+
+    @property
+    def uses(self) -> np.ndarray:
+        """[slots] how many of the batch's tokens each stands for."""
+        return np.bincount(self.slot_of[self.slot_of != PADDING], minlength=len(self.tokens))
+
+    def take(self, values: np.ndarray) -> np.ndarray:
+        """[slots], from [batch, length]."""
+        return np.where(self.tokens == PADDING, 0, values.ravel()[self.tokens])
 
 
 def find_sequences(mask: np.ndarray | None, positions: np.ndarray | None, shape: tuple[int, ...]) -> list[Span]:
@@ -65,49 +99,36 @@ def has_blind_padding(mask: np.ndarray, window: int) -> bool:
     return bool((columns - latest >= window).any())
 
 
-def pack(ids: np.ndarray, positions: np.ndarray | None, spans: list[Span], share_prefixes: bool) -> Packed:
-    """Without given positions each sequence counts from 0, so that left padding changes nothing."""
+def depths(spans: Sequence[Span], shape: tuple[int, ...]) -> np.ndarray:
+    """[batch, length]: how many tokens of its own sequence come before each."""
+    found = np.zeros(shape, int)
+    for span in spans:
+        span.of(found)[:] = np.arange(span.length)
+    return found
 
-    def key(span: Span) -> tuple[int, bytes]:
-        first = 0 if positions is None else int(positions[span.row, span.start])
-        return first, ids[span.row, span.start : span.stop].tobytes()
 
-    slot_of = np.full(ids.shape, PADDING)
-    packed_ids, packed_positions = [np.zeros(0, int)], [np.zeros(0, int)]
-    sequences: list[np.ndarray] = []
-    used, last_first, last_tokens = 0, None, ids[0, :0]
+def grow_trees(spans: Sequence[Span], keys: np.ndarray | None, limits: Limits) -> list[Tree]:
+    """`keys` is [batch, length], and equal for tokens that enter the layers alike. With None, nothing is shared."""
+    trees: list[Tree] = []
+    if keys is None:
+        return [Tree([(span, 0)], span.length, 1) for span in spans]
+    latest = keys[0, :0]
     # In sorted order, the longest prefix that a sequence shares with any earlier one is shared with the last.
-    for span in sorted(spans, key=key) if share_prefixes else spans:
-        tokens, first = ids[span.row, span.start : span.stop], key(span)[0]
-        shared = _common_prefix(tokens, last_tokens) if share_prefixes and first == last_first else 0
-        if shared == len(tokens):  # the same again, as are the one-token sequences that pad a packed row
-            slot_of[span.row, span.start : span.stop] = sequences[-1][:shared]
+    for span in sorted(spans, key=lambda span: span.of(keys).tobytes()):
+        shared = _common_prefix(span.of(keys), latest)
+        if shared == span.length == len(latest):  # the same again, as are the one-token sequences that pad a row
+            trees[-1].branches.append((span, shared))
             continue
-        slots = np.arange(used - shared, used - shared + len(tokens))
-        if shared:
-            slots[:shared] = sequences[-1][:shared]
-        packed_ids.append(tokens[shared:])
-        own = np.arange(len(tokens)) if positions is None else positions[span.row, span.start : span.stop]
-        packed_positions.append(own[shared:])
-        sequences.append(slots)
-        slot_of[span.row, span.start : span.stop] = slots
-        used, last_first, last_tokens = used + len(tokens) - shared, first, tokens
-    sequences.sort(key=len, reverse=True)
-    return Packed(np.concatenate(packed_ids), np.concatenate(packed_positions), sequences, slot_of)
-
-
-def deal(spans: list[Span], shape: Shape) -> list[list[Span]]:
-    """Groups of sequences that each fit `shape`: each goes, longest first, into the first group that has room."""
-    groups: list[list[Span]] = []
-    for span in sorted(spans, key=lambda span: span.start - span.stop):
-        for group in groups:
-            lengths = [each.stop - each.start for each in (*group, span)]
-            if shape.holds(sum(lengths), lengths):
-                group.append(span)
-                break
-        else:
-            groups.append([span])
-    return groups
+        tree, repeated = trees[-1] if trees else Tree(), min(shared, (limits.window or 1) - 1)
+        size = tree.size + span.length - shared
+        fits = size <= limits.size and tree.sequences < limits.sequences and tree.repeated + repeated <= limits.spread * size
+        if not (fits and limits.is_causal and shared >= span.length * WORTH_SHARING):
+            trees.append(tree := Tree())
+            shared = repeated = 0
+        tree.branches.append((span, shared))
+        tree.size, tree.sequences = tree.size + span.length - shared, tree.sequences + 1
+        tree.repeated, latest = tree.repeated + repeated, span.of(keys)
+    return trees
 
 
 def _common_prefix(one: np.ndarray, other: np.ndarray) -> int:
@@ -116,14 +137,29 @@ def _common_prefix(one: np.ndarray, other: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-def place(packed: Packed, shape: Shape) -> Placed:
-    """Spare slots and cells all point at index 0. Nothing real reads them, as attention looks only to the left."""
-    row_lengths = shape.row_lengths
-    to_rows = np.zeros(sum(row_lengths), int)
-    from_rows = np.zeros(shape.tokens, int)
-    for start, slots in zip(np.cumsum([0, *row_lengths]), packed.sequences, strict=False):
-        to_rows[start : start + len(slots)] = slots
-        from_rows[slots] = np.arange(start, start + len(slots))
-    spare = (0, shape.tokens - len(packed.ids))
-    uses = np.bincount(packed.slot_of[packed.slot_of != PADDING], minlength=shape.tokens)
-    return Placed(np.pad(packed.ids, spare), np.pad(packed.positions, spare), uses, to_rows, from_rows)
+def place(rows: Sequence[Sequence[Tree]], shape: Shape, batch: tuple[int, ...], limits: Limits) -> Placed:
+    """A row's spare slots go on with its last sequence. Where attention looks both ways, nothing may see them."""
+    tokens, slot_of = np.full(shape.tokens, PADDING), np.full(batch, PADDING)
+    first, last = np.zeros((2, shape.tokens), int)
+    cells = round_up(int(shape.length * (1 + limits.spread)), MULTIPLE // 2)
+    (to_cells, owners), from_cells = np.zeros((2, shape.rows * cells), int), np.zeros(shape.tokens, int)
+    for row, trees in enumerate(rows):
+        used, cell, number, slots = row * shape.length, row * cells, -1, np.zeros(0, int)
+        for span, shared in (branch for tree in trees for branch in tree.branches):
+            own = np.arange(used, used + span.length - shared)
+            span.of(slot_of)[:] = slots = np.concatenate([slots[:shared], own])
+            if not len(own):
+                continue
+            used, number = used + len(own), number + 1
+            tokens[own] = span.row * batch[1] + np.arange(span.start + shared, span.stop)
+            first[own], last[slots] = number, number
+            seen = slots[max(0, shared + 1 - (limits.window or 1)) :]
+            to_cells[cell : cell + len(seen)], owners[cell : (row + 1) * cells] = seen, number
+            cell += len(seen)
+            from_cells[own] = np.arange(cell - len(own), cell)
+        spare = slice(used, (row + 1) * shape.length)
+        first[spare] = max(number, 0)
+        last[spare] = first[spare] if limits.is_causal or number < 0 else PADDING
+    unfolds = limits.spread and limits.window and limits.window < shape.length
+    unfolding = (to_cells, from_cells, owners.reshape(shape.rows, -1)) if unfolds else None
+    return Placed(tokens, first.reshape(shape.rows, -1), last.reshape(shape.rows, -1), unfolding, slot_of.ravel())

@@ -1,31 +1,29 @@
 """A model's side of the boundary."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.autograd.function import FunctionCtx
 from transformers import PreTrainedModel
 
-from neuron_hf.backend.transfer import fetch
+from neuron_hf.backend.transfer import fetch, upload
 from neuron_hf.distributed import barriers, fsdp, host_group
 from neuron_hf.distributed.local_modules import local_module
-from neuron_hf.distributed.tensor_parallel import common_need
 from neuron_hf.model import shards, wrappers
 from neuron_hf.model.architecture import Architecture, examine
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.precision import compute_dtype
 from neuron_hf.model.structure import Logits
 from neuron_hf.shapes.plan import Plan
-from neuron_hf.shapes.shape import Shape
-from neuron_hf.training import backbone, layout
-from neuron_hf.training.backbone import BackbonePass, is_noisy
+from neuron_hf.training import arithmetic, backbone, keeping, layout
+from neuron_hf.training.backbone import Backbone, is_noisy
 from neuron_hf.training.head.blocks import Projection, Transform, upload_tiles
 from neuron_hf.training.head.log_probs import score_states
 from neuron_hf.training.head.split import Split
+from neuron_hf.training.passes import Dealer, Sequences
 from neuron_hf.training.states import States, by_piece, prepare_sums
 
 IGNORED = -100
@@ -53,19 +51,13 @@ class HeadOptions(NamedTuple):
 
 
 class Hidden(NamedTuple):
-    pieces: tuple[torch.Tensor, ...]  # [slots, width] on the device, one for each pass
+    pieces: tuple[torch.Tensor, ...]  # [slots, width] on the device
     slot_of: torch.Tensor  # [batch, length] on the host
     router_logits: list[tuple[torch.Tensor, ...]]  # the pieces of each layer
     balancing_loss: Callable[[], torch.Tensor]
 
     def at(self, positions: torch.Tensor) -> States:
         return States(self.pieces, self.slot_of[positions])
-
-
-class Usage(NamedTuple):
-    tokens: int = 0  # real tokens that were asked for
-    filled_slots: int = 0  # fewer where a prefix is shared
-    slots: int = 0
 
 
 class Scorer:
@@ -77,19 +69,22 @@ class Scorer:
         self.outermost = outermost or model
         # A reference and its model take the same route, or rounding would break the ties between them at the start.
         self.counterpart: nn.Module | None = None
-        self._tp_size = shards.tp_size(model)
-        self._seen: set[tuple[object, ...]] = set()
         self.plan = plan or Plan()
-        self.usage = Usage()
+        self._dealer = Dealer()
 
     @cached_property
     def architecture(self) -> Architecture:
         """As of the latest call, since each inspects the model anew."""
         return examine(self.model, self.outermost)
 
+    @cached_property
+    def _room(self) -> int:
+        return keeping.room(self.outermost, self.architecture.layers[-1])
+
     @property
     def is_sharded(self) -> bool:
-        return host_group.is_distributed() and (self._tp_size > 1 or fsdp.root_of(self.outermost) is not None)
+        is_split = shards.tp_size(self.model) > 1
+        return host_group.is_distributed() and (is_split or fsdp.root_of(self.outermost) is not None)
 
     def head(self, transform: Transform) -> tuple[Projection, Split]:
         """To be called after `hidden`, for which FSDP2 gathers the head too."""
@@ -160,69 +155,56 @@ class Scorer:
             if with_routers and self.architecture.structure.router is None:
                 raise Unsupported("its routers' logits are asked for, and it does not say which modules give them")
             spans = self._sequences(batch, needed, with_routers)
-            pack = partial(self._pack, batch, shares=not (is_masked or is_noisy(self.architecture)))
-            whole = pack(spans)
-            if np.isin(whole.ids, self.architecture.structure.placeholders).any():
+            ids, depths = batch.input_ids.numpy(), layout.depths(spans, batch.input_ids.shape)
+            is_computed = np.zeros(ids.shape, bool)
+            for span in spans:
+                span.of(is_computed)[:] = True
+            if np.isin(ids[is_computed], self.architecture.structure.placeholders).any():
                 raise Unsupported("its text holds the token of an image or a sound")
-            if needed is not None and (whole.slot_of[needed.numpy()] == layout.PADDING).any():
+            if needed is not None and (needed.numpy() & ~is_computed).any():
                 raise Unsupported("a label follows a masked position")
         except Unsupported:
             self.decline()
             raise
-        self._check_range(whole)
-        lengths = [len(slots) for slots in whole.sequences] or [1]
-        shape = plan.choose(*common_need(len(whole.ids), lengths, self._tp_size))
-        parts = [whole] if shape.holds(len(whole.ids), lengths) else [*map(pack, layout.deal(spans, shape))]
-        count = self._passes(len(parts), shape, plan, batch, is_masked)
-        parts += [pack([])] * (count - len(parts))
+        architecture = self.architecture
+        positions = depths if batch.position_ids is None else batch.position_ids.expand(ids.shape).numpy()
+        self._check_range(ids[is_computed], positions[is_computed])
+        keys = None if is_masked or is_noisy(architecture) else (positions.astype(np.int64) << 32) + ids
+        unmasked = batch.attention_mask.expand(ids.shape).numpy() if is_masked else None  # type: ignore[union-attr]
+        sequences = Sequences(spans, ids.shape, keys, [x.window for x in architecture.structure.attention], unmasked)
 
-        slot_of, passes, uses = torch.full(whole.slot_of.shape, layout.PADDING), [], []
-        for index, packed in enumerate(parts):
-            own, placed = torch.from_numpy(packed.slot_of), layout.place(packed, shape)
-            slot_of = torch.where(own == layout.PADDING, slot_of, own + index * shape.tokens)
-            unmasked = None
-            if is_masked:
-                unmasked = torch.zeros(shape.tokens, dtype=torch.bool)
-                unmasked[own[(own != layout.PADDING) & (batch.attention_mask != 0)]] = True
-            # An empty pass must draw no seeds, or a resumed run would drop other values.
-            with torch.random.fork_rng(devices=[], enabled=index > 0 and not packed.sequences):
-                passes.append(BackbonePass(self.architecture, placed, shape, slot_of.size(1), is_sharded, unmasked))
-            uses.append(torch.from_numpy(placed.uses))
-            added = (int(placed.uses.sum()), len(packed.ids), shape.tokens)
-            self.usage = Usage(*(total + more for total, more in zip(self.usage, added, strict=True)))
-        root = fsdp.root_of(self.outermost) if is_sharded else None
-        pieces = fsdp.through(root, lambda: tuple(each.hidden_states() for each in passes))
-        routers = list(zip(*(each.router_logits for each in passes), strict=True))
+        if torch.is_grad_enabled():
+            keeping.allow(self._room)
+        ranks = barriers.agree(architecture, ids, sequences.longest, keeping.left()) if is_sharded else None
+        adapters = wrappers.adapters_in_use(architecture.layers[0])
+        variant = torch.is_grad_enabled(), self.model.training, adapters, with_routers
+        passes = self._dealer.passes(sequences, plan, variant, architecture.prefers_eager, ranks)
+        run = Backbone(architecture, passes, plan, is_sharded)
+        if ranks is not None:
+            run.lease.limit_to(ranks.memory)
+        layers_a_program = 1 if (root := fsdp.root_of(self.outermost) if is_sharded else None) else plan.layers_a_program
+        left = fsdp.through(root, lambda: run.run(ids, positions, layers_a_program, with_routers))
+        arithmetic.note_layers(architecture, passes, depths, run.recomputed)
+
+        slot_of = np.full(ids.size, layout.PADDING)
+        for own, start in zip(passes, run.pieces.starts, strict=True):
+            slot_of = np.where(own.placed.slot_of == layout.PADDING, slot_of, own.placed.slot_of + start)
 
         def balancing_loss() -> torch.Tensor:
-            if not routers:
+            if not left.router_logits:
                 return torch.zeros(())
-            if count == 1 and not plan.is_open:
-                return fetch([passes[0].balancing_loss()])[0][0]
-            flat = fetch([piece for layer in routers for piece in layer])  # the loss is no sum over passes
-            joined = tuple(torch.cat(flat[start : start + count]) for start in range(0, len(flat), count))
-            return backbone.balancing_loss(joined, self.architecture.config.num_experts_per_tok, torch.cat(uses))[0]
+            top_k, counts = architecture.config.num_experts_per_tok, run.pieces.on_host([x.placed.uses for x in passes]).flatten()
+            if len(left.hidden) == 1 and not plan.is_open:
+                return fetch([backbone.compiled_balancing_loss(*left.router_logits, top_k, upload(counts))])[0][0]
+            return backbone.balancing_loss(torch.cat(fetch(left.router_logits), 1), top_k, counts)[0]
 
-        pieces = pieces if count == 1 else _Together.apply(*pieces)
-        return Hidden(pieces, slot_of, routers, balancing_loss)
+        routers = list(zip(*(piece.unbind() for piece in left.router_logits), strict=True))
+        return Hidden(left.hidden, torch.from_numpy(slot_of).view(ids.shape), routers, balancing_loss)
 
     def decline(self) -> None:
         """The ranks of a sharded model must all pack a call, or none. This one cannot."""
         if self.is_sharded:
-            common_need(0, [], self._tp_size)
-            barriers.agree(0, True, (), self._tp_size)
-
-    def _passes(self, count: int, shape: Shape, plan: Plan, batch: Batch, is_masked: bool) -> int:
-        """How many this call takes. Some may be empty."""
-        adapters = wrappers.adapters_in_use(self.architecture.layers[0])
-        programs = (shape, torch.is_grad_enabled(), self.model.training, is_masked, adapters)
-        is_new = programs not in self._seen
-        self._seen.add(programs)
-        if is_new and plan.is_open and torch.is_grad_enabled():
-            count = max(count, 2)  # the sums of gradients over passes compile now, and not at the first large batch
-        if self.is_sharded and not (count := barriers.agree(count, is_new, (batch.input_ids.numpy(),), self._tp_size)):
-            raise Unsupported("another rank cannot pack its call")
-        return count
+            barriers.decline()
 
     def _sequences(self, batch: Batch, needed: torch.Tensor | None, all_real_tokens: bool) -> list[layout.Span]:
         if any(tensor is not None and (tensor.ndim != 2 or tensor.is_floating_point()) for tensor in batch):
@@ -241,32 +223,16 @@ class Scorer:
             return spans
         return [span for span in spans if needed[span.row, span.start : span.stop].any()]
 
-    def _pack(self, batch: Batch, spans: list[layout.Span], shares: bool) -> layout.Packed:
-        positions = None if batch.position_ids is None else batch.position_ids.expand_as(batch.input_ids).numpy()
-        return layout.pack(batch.input_ids.numpy(), positions, spans, shares)
-
-    def _check_range(self, packed: layout.Packed) -> None:
+    def _check_range(self, ids: np.ndarray, positions: np.ndarray) -> None:
         """The device would report a bad index late, and without saying which."""
         size = len(self.model.get_input_embeddings().weight)
-        if len(wrong := packed.ids[(packed.ids < 0) | (packed.ids >= size)]):
+        if len(wrong := ids[(ids < 0) | (ids >= size)]):
             raise ValueError(
                 f"The token id {wrong[0]} is outside the model's vocabulary of {size}. Use the model's own tokenizer, "
                 "and call `resize_token_embeddings` after adding tokens."
             )
-        if (limit := self.architecture.structure.positions) and (packed.positions >= limit).any():
+        if (limit := self.architecture.structure.positions) and (positions >= limit).any():
             raise ValueError(
-                f"A sequence of {packed.positions.max() + 1} tokens exceeds the model's {limit} positions. "
+                f"A sequence of {positions.max() + 1} tokens exceeds the model's {limit} positions. "
                 "Lower `max_length`."
             )
-
-
-class _Together(torch.autograd.Function):
-    """A gradient for one pass starts the backward of all, whose collectives the other ranks wait for."""
-
-    @staticmethod
-    def forward(ctx: FunctionCtx, *pieces: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(piece.view_as(piece) for piece in pieces)
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, *gradients: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return gradients

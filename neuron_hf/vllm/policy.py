@@ -13,7 +13,7 @@ from neuron_hf.backend import DEVICE, modes
 from neuron_hf.backend.transfer import download
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.shapes.plan import Plan
-from neuron_hf.shapes.shape import MULTIPLE, Shape, Tier
+from neuron_hf.shapes.shape import MULTIPLE, Shape
 from neuron_hf.training.scorer import IGNORED, Batch, HeadOptions, Scorer
 from neuron_hf.vllm import probe
 
@@ -29,7 +29,7 @@ class Policy:
         self._core = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._ids = torch.tensor([row])
         self._autocast = autocast
-        self._plan = Plan([Shape(MULTIPLE, (Tier(1, MULTIPLE),))], tile=MULTIPLE)
+        self._plan = Plan([Shape(MULTIPLE)], tile=MULTIPLE, sequences=1)
 
     def log_probs(self, tokens: list[int], on_fixed_shapes: bool) -> list[float]:
         """Of one token after each of `probe.POSITIONS`, at temperature 1 and without dropout."""

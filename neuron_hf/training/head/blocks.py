@@ -42,9 +42,13 @@ class Projection(NamedTuple):
         return Projection(self.weight.detach()[columns.start : columns.stop], bias, self.transform)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        dtype = self.transform.dtype
-        raw = (hidden.to(dtype) @ self.weight.to(dtype).T).float()
-        return self.transform.apply(raw if self.bias is None else raw + self.bias.float())
+        return self.logits_from(self.product(hidden))
+
+    def product(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden.to(self.transform.dtype) @ self.weight.to(self.transform.dtype).T
+
+    def logits_from(self, product: torch.Tensor) -> torch.Tensor:
+        return self.transform.apply(product.float() if self.bias is None else product.float() + self.bias.float())
 
     def raw_pairs(self, hidden: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """The raw output for one id a position, with no rounding of the product."""

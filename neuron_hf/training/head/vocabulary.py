@@ -4,6 +4,7 @@ The target's column is kept apart from the others and never rounded. So a confid
 the largest term of the gradient is exact.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from neuron_hf.backend import DEVICE
 from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import download
 from neuron_hf.model.indices import valid_rows
-from neuron_hf.training.head.blocks import Blocks, Projection, Sums, Transform, upload_tiles
+from neuron_hf.training import arithmetic, keeping
+from neuron_hf.training.head.blocks import BLOCK_ELEMENTS, Blocks, Projection, Sums, Transform, upload_tiles
 
 ABSENT = -1e30  # a logit of no weight whose product with zero is still zero
 NO_TARGET = -1
@@ -44,16 +46,25 @@ def statistics(
 ) -> Statistics:
     """hidden is [slots, width] on the device; slots and targets are [positions] on the host. One sync."""
     weight, bias, transform = projection
-    return Statistics(*_Statistics.apply(hidden, weight, bias, transform, slots, targets, tile, wanted))
+    # Kept logits save the backward pass a matmul. They may take twice the room of the weight in fp32.
+    goes_back = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    lease = keeping.Lease(4 * max(2 * weight.numel(), BLOCK_ELEMENTS) if goes_back else 0)
+    return Statistics(*_Statistics.apply(hidden, weight, bias, transform, slots, targets, tile, wanted, lease))
 
 
-def forward_blocks(blocks: Blocks, targets: torch.Tensor, wanted: Wanted) -> list[torch.Tensor]:
+def forward_blocks(
+    blocks: Blocks, targets: torch.Tensor, wanted: Wanted, keep: Callable[..., None] = lambda *_: None
+) -> list[torch.Tensor]:
+    """`keep` is offered each block's tile, chunk and product."""
+    figures = []
     with torch.autocast(DEVICE, enabled=False):
-        return [
-            _forward_block(tile, chunk, local, wanted)
-            for chunk, locals_ in zip(blocks.chunks, _local_targets(blocks, targets), strict=True)
-            for tile, local in zip(blocks.tiles, locals_, strict=True)
-        ]
+        for chunk, locals_ in enumerate(_local_targets(blocks, targets)):
+            for tile, local in enumerate(locals_):
+                own, product = _forward_block(blocks.tiles[tile], blocks.chunks[chunk], local, wanted)
+                keep(tile, chunk, product)
+                figures.append(own)
+                del product
+    return figures
 
 
 def merge_chunks(blocks: Blocks, downloaded: list[torch.Tensor]) -> Statistics:
@@ -85,10 +96,17 @@ class _Statistics(torch.autograd.Function):
         targets: torch.Tensor,
         tile: int,
         wanted: Wanted,
+        lease: keeping.Lease,
     ) -> tuple[torch.Tensor, ...]:
-        blocks = Blocks(hidden, slots, Projection(weight, bias, transform), tile)
-        merged = merge_chunks(blocks, download(forward_blocks(blocks, targets, wanted)))
-        ctx.state = blocks, targets, wanted, merged.log_sum.clone(), merged.mean.clone()
+        blocks, kept = Blocks(hidden, slots, Projection(weight, bias, transform), tile), {}
+
+        def keep(tile: int, chunk: int, product: torch.Tensor) -> None:
+            if lease.takes(product.nbytes):
+                kept[tile, chunk] = product
+
+        merged = merge_chunks(blocks, download(forward_blocks(blocks, targets, wanted, keep)))
+        arithmetic.note_head(weight.numel(), len(slots), len(blocks.tiles) * tile, 1, 1)
+        ctx.state, ctx.kept = (blocks, targets, wanted, merged.log_sum.clone(), merged.mean.clone()), (kept, lease)
         ctx.mark_non_differentiable(*merged[3:])
         return tuple(merged)
 
@@ -102,12 +120,20 @@ class _Statistics(torch.autograd.Function):
         factors = upload_tiles(torch.stack([of_target, level, of_mean, log_sum], 1), blocks.tile)
         local = _local_targets(blocks, targets)
 
+        kept, lease = ctx.kept
+        needed, again = 1 + ctx.needs_input_grad[1], 1 - len(kept) / len(blocks.tiles) / len(blocks.chunks)
+        slots = len(blocks.tiles) * blocks.tile
+        arithmetic.note_head(blocks.projection.weight.numel(), blocks.positions, slots, needed, needed + again)
+
         def add_block(tile: int, chunk: int, sums: Sums) -> None:
-            _backward_block(blocks.tiles[tile], blocks.chunks[chunk], local[chunk][tile], factors[tile], wanted, sums)
+            operands = blocks.tiles[tile], blocks.chunks[chunk], local[chunk][tile], wanted
+            product = kept.pop((tile, chunk)) if (tile, chunk) in kept else _forward_block(*operands)[1]
+            _backward_block(*operands, product, factors[tile], sums)
 
         with torch.autocast(DEVICE, enabled=False):
             gradients = blocks.gradients(add_block, *ctx.needs_input_grad[1:3])
-        return *gradients, None, None, None, None, None
+        lease.release()
+        return *gradients, *[None] * 6
 
 
 def _locate(chunk: Projection, local: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -118,11 +144,12 @@ def _locate(chunk: Projection, local: torch.Tensor) -> tuple[torch.Tensor, torch
 
 
 @region("the LM head")
-def _forward_block(hidden: torch.Tensor, chunk: Projection, local: torch.Tensor, wanted: Wanted) -> torch.Tensor:
+def _forward_block(hidden: torch.Tensor, chunk: Projection, local: torch.Tensor, wanted: Wanted) -> tuple[torch.Tensor, torch.Tensor]:
     is_target, rows, here = _locate(chunk, local)
     raw_target = torch.where(here, chunk.raw_pairs(hidden, rows), 0.0)
     nothing = torch.zeros_like(raw_target)
-    logits = chunk.logits(hidden)
+    product = chunk.product(hidden)
+    logits = chunk.logits_from(product)
     total = logits.sum(1) if wanted.total else nothing
     others = logits.masked_fill(is_target, ABSENT)
     peak = others.amax(1)
@@ -131,16 +158,16 @@ def _forward_block(hidden: torch.Tensor, chunk: Projection, local: torch.Tensor,
     mass = below.exp()
     moment = (mass * below).sum(1) if wanted.mean else nothing
     squares = mass.square().sum(1) if wanted.squares else nothing
-    return torch.stack([raw_target, peak, mass.sum(1), moment, total, squares, peak_at], 1)
+    return torch.stack([raw_target, peak, mass.sum(1), moment, total, squares, peak_at], 1), product
 
 
 @region("the LM head's gradient")
 def _backward_block(
-    hidden: torch.Tensor, chunk: Projection, local: torch.Tensor, factors: torch.Tensor, wanted: Wanted, sums: Sums
+    hidden: torch.Tensor, chunk: Projection, local: torch.Tensor, wanted: Wanted, product: torch.Tensor, factors: torch.Tensor, sums: Sums
 ) -> None:
     is_target, rows, here = _locate(chunk, local)
     of_target, level, slope, log_sum = factors[:, :, None].unbind(1)
-    logits = chunk.logits(hidden)
+    logits = chunk.logits_from(product)
     below = (logits - log_sum).clamp(max=0)  # only the target and a tile's padding lie above
     gradient = below.exp() * (level + slope * below if wanted.mean else level)
     sums.add(chunk.transform.pull_back(gradient.masked_fill(is_target, 0.0), logits), hidden, chunk)

@@ -21,7 +21,7 @@ from neuron_hf.backend.transfer import send, upload
 from neuron_hf.model import copies, inspection, interfaces, noise, shards, wrappers
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.shapes.plan import Plan
-from neuron_hf.training import backbone
+from neuron_hf.training import layers
 from neuron_hf.training.deferred import deferred, filled
 from neuron_hf.training.rows import padding, segments
 from neuron_hf.training.rows.arrangement import Arrangement
@@ -217,7 +217,7 @@ def _forward(
     def run(shape: Arrangement, arguments: Arguments, seed: Tensor | None, hidden: Tensor) -> tuple[Tensor, ...]:
         module = copies.with_interfaces(block, settings=interfaces.experts_settings(block))
         parts = list(module.modules())
-        recorded = [backbone.watch_router(parts[place], index) for place, index in routers.items()]
+        recorded = [layers.watch_router(parts[place], index) for place, index in routers.items()]
         forward, rows = interfaces.bare_forward(module), (shape.rows_a_piece, shape.padded_length)
         if state is not None:
             output, length, logits = segments.run(forward, module, seed, hidden, rows, arguments, state, recorded)
@@ -239,7 +239,7 @@ def _forward(
     seeds = upload(noise.draw_seeds(len(pieces))) if drops else [None] * len(pieces)
     outputs = []
     for hidden, arguments, seed in zip(pieces, by_piece, seeds, strict=True):
-        outputs.append(backbone.checkpointed(block, partial(run, arrangement, arguments, seed), hidden, replays=True))
+        outputs.append(layers.checkpointed(block, partial(run, arrangement, arguments, seed), hidden, replays=True))
     return list(zip(*outputs, strict=True))
 
 

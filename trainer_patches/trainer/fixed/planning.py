@@ -22,7 +22,7 @@ from neuron_hf.trainer_patches.trainer import trl_trainers
 from neuron_hf.trainer_patches.trainer.fixed import dataset_lengths, eligibility, passes
 from neuron_hf.training.boundary import text_models
 
-BACKWARD_PASSES = 3  # a recomputed forward, and twice that for the gradients
+BACKWARD_PASSES = 2
 REWARD_TEXT_GROWTH = 1.5  # a reward model has its own tokenizer and chat template
 UNLIMITED_COMPLETION = 256  # with no limit set; the plan grows if they are longer
 STREAMED_EVALUATION_BATCHES = 100
@@ -71,7 +71,7 @@ def for_precomputing(trainer: Trainer, dataset: Dataset, batch_size: int) -> Pha
     if not eligibility.foresight(trainer).training:
         return Phase()
     kinds = dataset_lengths.of_scored_data(trainer, dataset, batch_size, shares=not has_dropout(trainer.model))
-    return Phase(_plan(trainer, kinds, Run(_work(trainer), _batches_in(trainer, dataset, batch_size), passes=1)))
+    return Phase(_plan(trainer, kinds, Run(_work(trainer), _batches_in(trainer, dataset, batch_size), 1, trains=False)))
 
 
 def open_plan(trainer: Trainer, datasets: list[Dataset], size: int, batches: int) -> Plan:
@@ -105,6 +105,11 @@ def cover(plan: Plan, needed: Plan) -> None:
     """Models hold on to the run's open plan, so it changes in place. One that covers the new rows stays as it is."""
     if needed.shapes and needed.row_lengths[-1] > max(plan.row_lengths, default=0):
         vars(plan).update(vars(needed))
+
+
+def _prompt_lengths(trainer: Trainer, datasets: list[Dataset]) -> np.ndarray:
+    found = np.concatenate([dataset_lengths.prompt_lengths(trainer, dataset) for dataset in datasets])
+    return found + max(lengths.of_images(dataset, trainer.processing_class)[0] for dataset in datasets)
 
 
 def _flattens(trainer: Trainer) -> bool:
@@ -150,7 +155,7 @@ def _phase(
     if not (is_foreseen or generates):
         return Phase()
     each = passes.of_batch(trainer, training)
-    run = Run(_work(trainer), batches, len(each) + BACKWARD_PASSES * training, passes.variants(trainer, each))
+    run = Run(_work(trainer), batches, len(each) + BACKWARD_PASSES * training, passes.variants(trainer, each), training)
     shares = not (training and (has_dropout(trainer.model) or trainer.args.neftune_noise_alpha))
     if not generates:
         kinds = [
@@ -158,8 +163,7 @@ def _phase(
         ]
         return Phase(_plan(trainer, kinds, run))
 
-    prompts = np.concatenate([dataset_lengths.prompt_lengths(trainer, dataset) for dataset in datasets])
-    prompts += max(lengths.of_images(dataset, trainer.processing_class)[0] for dataset in datasets)
+    prompts = _prompt_lengths(trainer, datasets)
     group = getattr(trainer, "num_generations" if training else "num_generations_eval", 1)
     # The rows of one round of generation are shuffled before they are dealt into batches.
     dealt = getattr(trainer.args, "steps_per_generation", trainer.args.gradient_accumulation_steps) if training else 1
@@ -171,7 +175,7 @@ def _phase(
         rewards = [Examples.of_columns([texts], np.array([1]), size * dealt, repeats=group)]
     return Phase(
         _plan(trainer, rollouts.examples(shares), run) if is_foreseen else None,
-        _plan(trainer, rewards, Run(run.work, batches // dealt, passes=1)),
+        _plan(trainer, rewards, Run(run.work, batches // dealt, passes=1, trains=False)),
         size * dealt,
         int(prompts.max(initial=1)) + (completion if getattr(trainer, "tools", None) else 0),
     )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from neuron_hf import log
 from neuron_hf.backend import errors, modes
 from neuron_hf.distributed import barriers, fsdp
 from neuron_hf.model import noise, wrappers
@@ -48,10 +49,11 @@ def _jobs(boundary: TrainerBoundary, phase: Phase, training: bool) -> Iterator[J
     each = passes.of_batch(trainer, training) if phase.batches else []
     if trl_trainers.kind_of(trainer) == "distillation":
         each = each[:1]  # its teachers run with it
-    # The largest first: if memory is short, that shows before the others have been compiled.
-    for shape in phase.batches.shapes[::-1] if phase.batches else ():
-        for one in each:
-            yield partial(_run_if_it_fits, boundary, phase, shape, one, training)
+    if plan := phase.batches:
+        # The largest first: if memory is short, that shows before the others have been compiled.
+        yield from (partial(_run_pass, boundary, phase, [x.length], one, training) for x in plan.shapes[::-1] for one in each)
+        if training and len(plan.worst) > 1:
+            yield partial(_try_the_worst_batch, boundary, phase, each[0])
     for model in trl_trainers.reward_models(trainer):
         if phase.rewards and text_models(model) and (scorer := boundary.reward_scorer(model)):
             for shape in reversed(phase.rewards.shapes):
@@ -100,31 +102,29 @@ def _small_batch(scorer: Scorer) -> Batch:
     return Batch(torch.full((1, 2), token), torch.ones(1, 2, dtype=torch.long))
 
 
-def _run_if_it_fits(boundary: TrainerBoundary, phase: Phase, shape: Shape, one: passes.Pass, training: bool) -> None:
-    """The worst batch that the data allows may be far beyond any that will come, and must not stop the run."""
-    plan = phase.batches
-    assert plan is not None
-    while True:
-        shape = shape if shape in plan.shapes else plan.shapes[-1]
-        try:
-            with errors.raised_in_place():
-                return _run_pass(boundary, phase, shape, one, training)
-        except torch.OutOfMemoryError:
-            if boundary.scorer(one.model).is_sharded:  # its collectives were cut off half-way
-                raise
-            if shape != plan.shapes[-1] or not plan.settle_for_likely():
-                raise
-        gc.collect()  # the error's frames hold the tensors of the pass
+def _try_the_worst_batch(boundary: TrainerBoundary, phase: Phase, one: passes.Pass) -> None:
+    """It compiles nothing. It may be far beyond any batch that will come, and so must not stop the run."""
+    assert phase.batches is not None
+    try:
+        with errors.raised_in_place():
+            return _run_pass(boundary, phase, phase.batches.worst, one, True)
+    except torch.OutOfMemoryError:
+        if boundary.scorer(one.model).is_sharded:  # its collectives were cut off half-way
+            raise
+    gc.collect()  # the error's frames hold the tensors of the pass
+    log.warn_once(
+        f"the largest batch that the data allows, of {sum(phase.batches.worst)} tokens, does not fit in memory. It is "
+        "rare, so the run goes on and fails only if one comes. Lower the batch size or `max_length` to be safe"
+    )
 
 
-def _run_pass(boundary: TrainerBoundary, phase: Phase, shape: Shape, one: passes.Pass, training: bool) -> None:
+def _run_pass(boundary: TrainerBoundary, phase: Phase, rows: list[int], one: passes.Pass, training: bool) -> None:
     trainer, scorer = boundary.trainer, boundary.scorer(one.model)
     trainer.model.train(training)
     offloading = getattr(trainer, "maybe_activation_offload_context", nullcontext()) if training else nullcontext()
     with (
         boundary.in_step(phase),
-        overridden(phase.batches, shapes=[shape]),
-        overridden(scorer, usage=scorer.usage),
+        overridden(phase.batches, least=rows),
         torch.set_grad_enabled(one.with_gradients),
         one.context(),
         offloading,
@@ -166,7 +166,7 @@ def _distillation_loss(boundary: TrainerBoundary, student: Scorer, batch: Batch)
 
 
 def _run_reward_model(boundary: TrainerBoundary, phase: Phase, shape: Shape, scorer: Scorer) -> None:
-    only_this = overridden(phase.rewards, shapes=[shape])
+    only_this = overridden(phase.rewards, least=[shape.length])
     with boundary.in_step(phase), only_this, torch.inference_mode():
         batch = _small_batch(scorer)
         scorer.outermost(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
