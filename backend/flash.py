@@ -30,7 +30,11 @@ def head_size_for(size: int) -> int:
 
 def forward(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     is_own = _IS_OVERRIDDEN and not query.is_cpu
-    op = _aten._scaled_dot_product_fused_attention_overrideable if is_own else _aten._scaled_dot_product_flash_attention_for_cpu
+    op = (
+        _aten._scaled_dot_product_fused_attention_overrideable
+        if is_own
+        else _aten._scaled_dot_product_flash_attention_for_cpu
+    )
     results = op(query, key, value, is_causal=is_causal, scale=scale)
     return results[0], results[1]
 

@@ -29,7 +29,13 @@ def _forward(
 
 
 def _backward(
-    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *rest: Any, scale: float | None = None
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    *rest: Any,
+    scale: float | None = None,
 ) -> tuple[Tensor | None, ...]:
     _, output, log_sum, _, _, _, _, dropout_p, is_causal, _, _ = rest
     gradients = _aten._scaled_dot_product_flash_attention_for_cpu_backward(

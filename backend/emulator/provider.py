@@ -8,7 +8,18 @@ import torch
 
 from neuron_hf import imports
 from neuron_hf.backend import DEVICE, Description
-from neuron_hf.backend.emulator import calls, fused_attention, ledger, pricing, process_group, rng, rules, runtime, substitutes, surface
+from neuron_hf.backend.emulator import (
+    calls,
+    fused_attention,
+    ledger,
+    pricing,
+    process_group,
+    rng,
+    rules,
+    runtime,
+    substitutes,
+    surface,
+)
 from neuron_hf.backend.emulator.ledger import counters, programs, record_sources, sources
 from neuron_hf.backend.emulator.native import core, untraced
 from neuron_hf.backend.emulator.nki import install as install_nki

@@ -3,6 +3,7 @@
 Compiled regions get these, so they never meet a DTensor, a sharding hook or a class that FSDP2 has derived.
 """
 
+from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -12,15 +13,20 @@ from neuron_hf.distributed.tensor_parallel import Block, SplitEmbedding, SplitHe
 from neuron_hf.model import copies, shards
 
 
-def local_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """Gradients reach the module's own weights. Matrices that must first be gathered come in `dtype`."""
-    return _Copier(dtype).copy(module, None)
+def local_module(
+    module: nn.Module, dtype: torch.dtype | None = None, given: Mapping[int, torch.Tensor] | None = None
+) -> nn.Module:
+    """Gradients reach the module's own weights. Matrices that must first be gathered come in `dtype`.
+
+    `given` has tensors to take the place of some weights, by their ids.
+    """
+    return _Copier(dtype, given or {}).copy(module, None)
 
 
 class _Copier:
-    def __init__(self, dtype: torch.dtype | None) -> None:
+    def __init__(self, dtype: torch.dtype | None, given: Mapping[int, torch.Tensor]) -> None:
         self._dtype = dtype
-        self._plain: dict[int, torch.Tensor] = {}  # so that a tied weight is gathered once
+        self._plain = dict(given)  # so that a tied weight is gathered once
 
     def copy(self, module: nn.Module, inside: TPGroup | None) -> nn.Module:
         block = None if inside else _group_of_block(module)

@@ -4,29 +4,32 @@ import copy
 import functools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 from transformers import GenerationConfig, PreTrainedModel
 
-from neuron_hf import log
+from neuron_hf import backend, log
 from neuron_hf.backend import DEVICE
 from neuron_hf.distributed import barriers, data_ranks, host_group, tensor_parallel
-from neuron_hf.distributed.local_modules import local_module
+from neuron_hf.generation.gathering import Gathered
 from neuron_hf.generation.options import Options, Stepped, read_options, read_stepped
-from neuron_hf.generation.plan import MOST_SLOTS, Plan, make_plan, with_headroom
+from neuron_hf.generation.plan import MOST_SLOTS, Need, Plan, make_plan, with_headroom
 from neuron_hf.generation.replica import check_replicable
-from neuron_hf.generation.runner import Runner, cache_layout, open_runner
+from neuron_hf.generation.runner import Runner, Settings, cache_bytes, own_modes
 from neuron_hf.generation.sampler import Sampling
 from neuron_hf.generation.scheduler import Request, Scheduler
 from neuron_hf.generation.transcript import Transcript
 from neuron_hf.model import inspection, noise, shards
-from neuron_hf.model.architecture import examine
+from neuron_hf.model.architecture import Architecture, examine
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.shapes import warm_up
+from neuron_hf.shapes.shape import MULTIPLE
+from neuron_hf.training import arithmetic
 
 _CACHE_SHARE = 0.25  # of the device's memory; the rest is for weights, gradients and optimizer states
 _HORIZON = 512  # new tokens that an unprepared call is given room for at first; many ask for far more than they use
@@ -45,72 +48,98 @@ class Usage:
 
 def engine_for(model: PreTrainedModel) -> "Engine":
     """`model` is a Transformers causal LM, from under any PEFT or distributed wrapper. Raises `Unsupported`."""
-    _check_model(model)
-    if model not in _engines:
-        _engines[model] = Engine(model)
-    return _engines[model]
+    architecture = _examined(model)
+    engine = _engines[model] = _engines.get(model) or Engine(model)
+    engine.architecture = architecture
+    return engine
 
 
 class Engine:
-    """It holds no tensor and no module between rounds."""
+    """It holds no tensor between rounds."""
+
+    architecture: Architecture  # as of the latest `engine_for`
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model: Callable[[], PreTrainedModel] = weakref.ref(model)
         self.plan: Plan | None = None
         self.usage = Usage()
-        self._rows = 0
+        self._need: Need | None = None  # for which the plan was made
         self._rounds = 1
         self._dtype: torch.dtype | None = None  # set by `prepare`, which also fixes the rows
         self._warm: set[tuple[object, ...]] = set()
-        self._gathered: PreTrainedModel | None = None
+        self._gathered: Gathered | None = None
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """Inside `gathered`, a sharded model's copy."""
+        return self._gathered.model if self._gathered else self._model()
 
     def prepare(
-        self, generation_config: GenerationConfig, *, rows: int, longest_prompt: int, dtype: torch.dtype, steps: int = 1
+        self,
+        generation_config: GenerationConfig,
+        *,
+        rows: int,
+        longest_prompt: int,
+        dtype: torch.dtype,
+        steps: int = 1,
+        prompts: Sequence[int] = (),
+        copies: int = 1,
+        with_images: bool = False,
     ) -> list[Callable[[], None]]:
-        """Plan for `steps` calls of `generate` with this config, and return the jobs that compile every program."""
+        """Plan for `steps` calls of `generate` with this config, and return the jobs that compile every program.
+
+        `prompts` are usual lengths, and `copies` is how often each prompt stands among the rows of a call.
+        """
         if min(rows, longest_prompt, steps) < 1:
             raise ValueError(f"rows ({rows}), longest_prompt ({longest_prompt}) and steps ({steps}) must be positive.")
         config = copy.deepcopy(generation_config)
         config.stop_strings = None  # they need the call's tokenizer, and select no program
         one_token = torch.zeros(1, 1, dtype=torch.long)
         try:
-            options = read_options(self._model(), one_token, config, attention_mask=one_token + 1)
-            sampling, copies, new_tokens = options.sampling, len(options.prompts), options.new_tokens
+            options = read_options(self._model(), 1, None, one_token, config, attention_mask=one_token + 1)
+            sampling, returned, new_tokens = options.sampling, len(options.prompts), options.new_tokens
         except Unsupported:
             try:
                 call = read_stepped(self._model(), one_token, config, attention_mask=one_token + 1)
                 self.check_stepped(replace(call, rows=call.rows * rows, longest_prompt=longest_prompt), dtype)
             except Unsupported:
                 return []
-            sampling, copies, new_tokens = None, call.rows, call.new_tokens
-        self._rows, self._rounds, self._dtype = rows * copies, steps, dtype
-        autocast = self._autocast(None)
-        self.plan = self._make_plan(longest_prompt + new_tokens, new_tokens, autocast)
-        return self._warm_up_jobs(self.plan, sampling, autocast, logprobs=False)
+            sampling, returned, new_tokens, prompts = None, call.rows, call.new_tokens, ()  # no row can wait for pages
+        self._rounds, self._dtype = steps, dtype
+        settings = Settings(sampling, self._autocast(None), takes_embeddings=with_images)
+        shares = sampling is not None and not noise.has_dropout(self._model())
+        need = Need(
+            rows * returned,
+            list(prompts) or [longest_prompt],
+            longest_prompt,
+            new_tokens,
+            copies * returned if shares else 1,
+        )
+        return self._warm_up_jobs(self._adopt(need, settings), settings)
 
     def check_stepped(self, call: Stepped, dtype: torch.dtype | None) -> None:
         """Raises `Unsupported`. Stock advances all rows together, so none can wait for a slot."""
         if shards.is_sharded(self._model()):
             raise Unsupported("its ranks would choose tokens apart")
-        length = call.longest_prompt + call.new_tokens
-        if length > self._absolute_positions() + 1:
+        if call.longest_prompt + call.new_tokens > self._absolute_positions() + 1:
             raise Unsupported("the text may outgrow the model's positions")
-        room = self._cache_tokens(self._autocast(dtype)) // max(
-            with_headroom(length), self.plan.capacity if self.plan else 0
+        longest = max(
+            with_headroom(call.longest_prompt + call.new_tokens), self.plan.longest_prompt if self.plan else 0
         )
-        if call.rows > (self.plan.slots if self._dtype and self.plan else MOST_SLOTS) or call.rows >= room:
+        room = self._plan_for(Need(call.rows, [longest], longest, longest), self._autocast(dtype)).slots
+        if call.rows > min(room, self.plan.slots if self._dtype and self.plan else MOST_SLOTS):
             raise Unsupported(f"the engine has no room for {call.rows} rows at once")
 
-    def for_logits(self, call: Stepped, dtype: torch.dtype | None, length: int) -> Runner:
-        """A warm runner with room for texts of `length`, and for more."""
-        autocast = self._autocast(dtype)
-        left = max(1, call.new_tokens - (length - call.longest_prompt))
-        new_tokens = left if self._dtype else min(left, _HORIZON)
-        plan = self._plan_holding(call.rows, length + new_tokens, new_tokens, autocast)
-        for job in self._warm_up_jobs(plan, None, autocast, logprobs=False):
+    def for_logits(self, call: Stepped, dtype: torch.dtype | None, texts: Sequence[tuple[int, ...]]) -> Runner:
+        """A warm runner that holds all these texts at once, and what follows them."""
+        settings, longest = Settings(None, self._autocast(dtype)), max(map(len, texts))
+        left = max(1, call.new_tokens - (longest - call.longest_prompt))
+        new_tokens = left if self._dtype else min(left, max(_HORIZON, call.new_tokens - left))
+        plan = self._plan_holding(Need(len(texts), [longest], longest, new_tokens), settings)
+        for job in self._warm_up_jobs(plan, settings):
             job()
-        with self._open(plan, Sampling(), autocast, logprobs=False) as runner:
-            return runner
+        with own_modes(settings.autocast):
+            return self._runner(plan, settings)
 
     @torch.inference_mode(False)  # the runner leaves that mode, and writes to the transcript from there
     def generate(self, options: Options, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -123,7 +152,7 @@ class Engine:
         )
         if min(limits) < 1:
             raise too_long
-        requests = [Request(*fields) for fields in zip(options.prompts, limits, options.images, strict=True)]
+        requests = [Request(*fields) for fields in zip(options.prompts, limits, options.embedded, strict=True)]
         transcript = Transcript(options, requests)
         self.run(requests, options.sampling, options.stop_tokens, dtype=dtype, after_burst=transcript.advance)
         sequences = transcript.close()
@@ -142,141 +171,156 @@ class Engine:
         after_burst: Callable[[], None] = lambda: None,
     ) -> None:
         """Fill in each request's tokens. `dtype` is the compute dtype, unless `prepare` has fixed one."""
-        autocast = self._autocast(dtype)
-        tp_size = shards.tp_size(self._model())
+        settings = Settings(sampling, self._autocast(dtype), logprobs, any(request.embedded for request in requests))
+        tp_size, flops = shards.tp_size(self._model()), backend.counters().flops or 0
         barriers.agree_on_prompts([(request.prompt, request.limit) for request in requests], tp_size)
         if sampling.temperature is not None:
             for request, seed in zip(requests, _seeds(len(requests), tp_size), strict=True):
                 request.seed = seed
         if self._gathered is None and tensor_parallel.has_sibling_groups(tp_size):  # so all ranks are here
-            count, length, new_tokens = (
-                host_group.gather(torch.tensor([_needs(requests, sys.maxsize)])).amax(0).tolist()
-            )
-            self._plan_holding(count, length, new_tokens, autocast)
-        with self.gathered(autocast):
+            needs = host_group.gather_objects(self._need_of(requests, sys.maxsize))
+            self._plan_holding(functools.reduce(_joined, needs), settings)
+        with self.gathered(settings.autocast):
             # Requests that outgrow the cache go on under a larger plan, with what they have written as their prompt.
             while unfinished := [request for request in requests if not request.finished]:
-                plan = self._plan_holding(*_needs(unfinished, sys.maxsize if self._dtype else _HORIZON), autocast)
-                for job in self._warm_up_jobs(plan, sampling, autocast, logprobs):
+                plan = self._plan_holding(self._need_of(unfinished, sys.maxsize if self._dtype else _HORIZON), settings)
+                for job in self._warm_up_jobs(plan, settings):
                     job()
-                scheduler = Scheduler(plan, unfinished, stop_tokens)
-                with self._open(plan, sampling, autocast, logprobs) as runner:
+                with own_modes(settings.autocast):
+                    runner = self._runner(plan, settings)
+                    scheduler = Scheduler(runner.pages, unfinished, stop_tokens, shares=not runner.drops_out)
                     while self._burst(scheduler, runner):
                         after_burst()
                 del runner  # its cache, before the next is allocated
         self.usage.tokens += sum(len(request.tokens) for request in requests)
+        arithmetic.totals[arithmetic.GENERATION] += (backend.counters().flops or 0) - flops
 
     def _burst(self, scheduler: Scheduler, runner: Runner) -> bool:
-        for slot, request in scheduler.admit():
-            runner.load(slot, request)
+        scheduler.admit()
         if not scheduler.running:
             return False
-        for source, target in scheduler.narrow():
-            runner.move(source, target)
-        contexts = scheduler.contexts()
-        scheduler.record(*runner.decode(scheduler.slots, contexts))
-        self.usage.steps += len(contexts)
-        self.usage.slot_steps += len(contexts) * len(scheduler.slots)
+        runner.load(scheduler.slots)
+        scheduler.narrow()
+        steps, level = scheduler.next_burst()
+        scheduler.record(*runner.decode(scheduler.slots, steps, level))
+        self.usage.steps += steps
+        self.usage.slot_steps += steps * len(scheduler.slots)
         return True
 
-    def _plan_holding(self, count: int, length: int, new_tokens: int, autocast: torch.dtype | None) -> Plan:
-        rows = self._rows if self._dtype else max(self._rows, min(MOST_SLOTS, with_headroom(count)))
-        if self.plan is None or length > self.plan.capacity or rows > self._rows:
-            self._rows = rows
-            length = max(with_headroom(length), self.plan.capacity if self.plan else 0)
-            self.plan = self._make_plan(length, new_tokens, autocast)
-            log.announce(f"compiling generation for {self.plan}")
+    def _need_of(self, requests: Sequence[Request], horizon: int) -> Need:
+        """For at most `horizon` more tokens each, or as many again as each has."""
+        drops_out = inspection.drops_out(self._model())
+        copies = Counter(each if drops_out else each.content for each in requests)
+        new_tokens = max(min(each.remaining, max(horizon, len(each.tokens))) for each in requests)
+        lengths = [each.position + 1 for each in requests]
+        return Need(len(requests), lengths, max(lengths), new_tokens, min(copies.values()))
+
+    def _plan_holding(self, need: Need, settings: Settings) -> Plan:
+        plan, before = self.plan, self._need
+        if plan and before:
+            groups = -(-min(need.rows, plan.slots) // min(need.readers, plan.readers))
+            pages = groups * -(-sum(need.prompts) // len(need.prompts) // plan.prompt_page)
+            # Where the caller chooses the tokens, no row can wait for pages.
+            is_crowded = pages > plan.prompt_pages * (
+                1 if settings.sampling is None else sys.maxsize if self._dtype else 2
+            )
+            is_crowded |= settings.sampling is None and plan.readers > 1
+            holds = need.longest_prompt <= plan.longest_prompt and need.new_tokens <= plan.new_tokens
+            if holds and not is_crowded and (self._dtype or min(need.rows, MOST_SLOTS) <= before.rows):
+                return plan
+        longest, new_tokens = (max(MULTIPLE, with_headroom(size)) for size in (need.longest_prompt, need.new_tokens))
+        usual = max(MULTIPLE, with_headroom(sum(need.prompts) // len(need.prompts)))
+        rows = before.rows if self._dtype and before else min(MOST_SLOTS, with_headroom(need.rows))
+        need = Need(rows, [usual], longest, new_tokens, need.readers)
+        log.announce(f"compiling generation for {self._adopt(_joined(before or need, need), settings)}")
+        assert self.plan is not None
         return self.plan
 
-    def _make_plan(self, length: int, new_tokens: int, autocast: torch.dtype | None) -> Plan:
-        cache_tokens = self._cache_tokens(autocast)
-        length = min(length, self._absolute_positions() + 1)
-        return make_plan(
-            rows=self._rows, length=length, new_tokens=new_tokens, rounds=self._rounds, cache_tokens=cache_tokens
-        )
+    def _adopt(self, need: Need, settings: Settings) -> Plan:
+        self._need, self.plan = need, self._plan_for(need, settings.autocast)
+        return self.plan
 
-    def _cache_tokens(self, autocast: torch.dtype | None) -> int:
-        memory = getattr(torch, DEVICE).get_device_properties().total_memory or sys.maxsize  # 0 if it is unknown
-        return int(memory * _CACHE_SHARE) // cache_layout(examine(self._model()), autocast).bytes_a_token
+    def _plan_for(self, need: Need, autocast: torch.dtype | None) -> Plan:
+        room = _CACHE_SHARE * _memory()
+        return make_plan(need, self._rounds, lambda plan: cache_bytes(self.architecture, autocast, plan) <= room)
 
-    def _warm_up_jobs(
-        self, plan: Plan, sampling: Sampling | None, autocast: torch.dtype | None, logprobs: bool
-    ) -> list[Callable[[], None]]:
-        """One job for each shape that has not run yet. A width of 0 is prefill, and no `sampling` gives logits."""
-        program, settings = sampling and sampling.program, sampling or Sampling()
+    def _warm_up_jobs(self, plan: Plan, settings: Settings) -> list[Callable[[], None]]:
+        """One job for each shape that has not run yet. A width of 0 is prefill, of so many tokens."""
+        sampling = settings.sampling
 
-        def key(width: int, context: int) -> tuple[object, ...]:
-            return plan, program, autocast, logprobs, inspection.drops_out(self._model()), width, context
+        def key(width: int, size: int) -> tuple[object, ...]:
+            program = settings._replace(sampling=None), sampling and sampling.program
+            return plan, program, inspection.drops_out(self._model()), width, size
 
-        def job(width: int, context: int) -> None:
-            if settings.temperature is not None or inspection.drops_out(self._model()):
+        def job(width: int, size: int) -> None:
+            if (sampling and sampling.temperature is not None) or inspection.drops_out(self._model()):
                 noise.self_test()
-            with (
-                warm_up.generators_kept(),
-                self.gathered(autocast),
-                self._open(plan, settings, autocast, logprobs) as runner,
-            ):
-                if width and sampling is None:
-                    runner.logits([None] * width, context)
-                elif width:
-                    runner.decode([None] * width, [context])
+            with warm_up.generators_kept(), self.gathered(settings.autocast), own_modes(settings.autocast):
+                runner, slots = self._runner(plan, settings), [None] * width
+                runner.is_compiling = True
+                if not width:
+                    runner.pages.attach(0, None, 1)
+                    runner.load([Request((0, 0), 1)], shortest_pass=size)
+                    runner.mark_seen([Request((0,), 1)])
+                    runner.copy({})
+                elif sampling is None:
+                    runner.logits(slots, size)
                 else:
-                    runner.prefill([0], 0, context)
-                    runner.load(0, Request((0,), 1))
-            self._warm.add(key(width, context))
+                    runner.decode(slots, 1, size)
+            self._warm.add(key(width, size))
 
-        widths = plan.widths if sampling else [plan.slots]
-        shapes = [(width, context) for width in (0, *widths) for context in plan.contexts]
+        shapes = [(0, length) for length in plan.prefills]
+        shapes += [
+            (width, level) for width in (plan.widths if sampling else [plan.slots]) for level in plan.levels_of(width)
+        ]
         return [functools.partial(job, *shape) for shape in shapes if key(*shape) not in self._warm]
 
     @contextmanager
     def gathered(self, dtype: torch.dtype | None = None) -> Iterator[None]:
-        """A sharded model is gathered once, by all ranks. Inside, each generates as often as it likes."""
+        """All ranks of a sharded model enter it. Inside, each generates as often as it likes."""
         model = self._model()
         if self._gathered is not None or not (host_group.is_distributed() and shards.is_sharded(model)):
             yield
             return
         barriers.compile_barrier()
         with torch.inference_mode(False), torch.no_grad():
-            self._gathered = local_module(model, self._autocast(dtype))
+            self._gathered = Gathered(model, self.architecture, self._autocast(dtype), _memory())
         try:
             yield
+            self._gathered.close()
         finally:
             self._gathered = None
 
-    def _open(
-        self, plan: Plan, sampling: Sampling, autocast: torch.dtype | None, logprobs: bool
-    ) -> AbstractContextManager[Runner]:
-        model = self._gathered or self._model()
-        architecture = examine(self._model())
-        if self._gathered is not None:
-            architecture = architecture.of(model)
-        return open_runner(model, architecture, plan, sampling, autocast, logprobs)
+    def _runner(self, plan: Plan, settings: Settings) -> Runner:
+        return Runner(self.model, self.architecture.of(self.model), plan, settings, self._gathered)
 
     def _autocast(self, dtype: torch.dtype | None) -> torch.dtype | None:
-        """None runs each weight in its own dtype."""
         dtype = self._dtype or dtype
         return None if dtype == torch.float32 else dtype
 
     def _absolute_positions(self) -> int:
-        return examine(self._model()).structure.positions or sys.maxsize
+        return self.architecture.structure.positions or sys.maxsize
 
 
-def _check_model(model: PreTrainedModel) -> None:
-    if examine(model).structure.final_norm is None:
-        raise Unsupported(f"{type(model).__name__} has more than a norm between its last layer and its head")
+def _examined(model: PreTrainedModel) -> Architecture:
+    architecture = examine(model, may_recur=True)
     if model.get_output_embeddings() is None:
         raise Unsupported(f"{type(model).__name__} has no language-model head")
     if any(weight.device.type != DEVICE for weight in model.parameters()):
         raise Unsupported(f"some of the model's weights are not on `{DEVICE}`")
     check_replicable(model)
+    return architecture
 
 
-def _needs(requests: Sequence[Request], horizon: int) -> tuple[int, int, int]:
-    """Their number, longest text and longest completion, after at most `horizon` more tokens each."""
-    limits = [min(each.limit, len(each.tokens) + horizon) for each in requests]
-    length = max(len(request.prompt) + limit for request, limit in zip(requests, limits, strict=True))
-    return len(requests), length, max(limits)
+def _memory() -> int:
+    return getattr(torch, DEVICE).get_device_properties().total_memory or sys.maxsize  # 0 if it is unknown
+
+
+def _joined(one: Need, other: Need) -> Need:
+    """One that covers both."""
+    prompts = max(one.prompts, other.prompts, key=lambda lengths: sum(lengths) / len(lengths))
+    longest, new_tokens = max(one.longest_prompt, other.longest_prompt), max(one.new_tokens, other.new_tokens)
+    return Need(max(one.rows, other.rows), prompts, longest, new_tokens, min(one.readers, other.readers))
 
 
 def _seeds(count: int, tp_size: int) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Read a `generate` call as stock would: Transformers merges the settings, checks them and names the processors."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 import transformers as hf
 from transformers.generation import BaseStreamer, GenerationMode
 
-from neuron_hf.generation import vision
+from neuron_hf.generation import embeddings
 from neuron_hf.generation.sampler import Sampling
 from neuron_hf.model.inspection import Unsupported
 
-PROMPT_ARGUMENTS = ("inputs", "input_ids", "attention_mask", *vision.ARGUMENTS)
+PROMPT_ARGUMENTS = ("inputs", "input_ids", "attention_mask", "inputs_embeds")
+_OF_THE_TEXT = ("input_ids", "attention_mask", "position_ids", "logits_processor", "negative_prompt_ids")
 _HONOURED = (
     "max_length max_new_tokens min_length min_new_tokens max_time stop_strings do_sample temperature top_k top_p min_p "
     "repetition_penalty suppress_tokens num_return_sequences pad_token_id bos_token_id eos_token_id"
@@ -42,7 +44,7 @@ _HOST_CRITERIA = (hf.MaxLengthCriteria, hf.MaxTimeCriteria, hf.EosTokenCriteria,
 class Options:
     ids: torch.Tensor  # [rows, width] on the host, left-padded; a prompt is repeated for each sequence to return
     prompts: list[tuple[int, ...]]
-    images: list[vision.PromptImages | None]
+    embedded: Sequence[embeddings.Embedded | None]
     new_tokens: int
     sampling: Sampling
     criteria: hf.StoppingCriteriaList
@@ -60,6 +62,9 @@ class Stepped:
 
 def read_options(
     model: hf.PreTrainedModel,
+    axes: int,
+    first_call: Callable[[], dict[str, Any]] | None,
+    /,
     inputs: torch.Tensor | None = None,
     generation_config: hf.GenerationConfig | None = None,
     *,
@@ -68,19 +73,29 @@ def read_options(
     tokenizer: hf.PreTrainedTokenizerBase | None = None,
     **kwargs: object,
 ) -> Options:
-    """Takes the arguments of `generate`, by name and with `PROMPT_ARGUMENTS` on the host. Raises `Unsupported`."""
+    """Takes the arguments of `generate`, by name and with `PROMPT_ARGUMENTS` on the host. Raises `Unsupported`.
+
+    A model with towers has a `first_call`, which gives its decoder's arguments. Positions have so many `axes`.
+    """
     sources = (generation_config, model.generation_config)
     defaults = {
         f"has_default_{name}": kwargs.get(name) is None and all(getattr(each, name, None) is None for each in sources)
         for name in ("max_length", "min_length")
     }
     config, unused = model._prepare_generation_config(generation_config, **kwargs)
-    image_inputs = {name: unused.pop(name, None) for name in vision.ARGUMENTS} if vision.sees_images(model) else {}
+    given, has_ids = unused.pop("inputs_embeds", None), inputs is not None or unused.get("input_ids") is not None
+    for_towers = [name for name, x in unused.items() if isinstance(x, torch.Tensor | list) and name not in _OF_THE_TEXT]
+    for name in for_towers if first_call else ():
+        del unused[name]
+    if isinstance(given, torch.Tensor) and not has_ids:
+        unused["input_ids"] = torch.zeros(given.shape[:2], dtype=torch.long)
+    if isinstance(given, torch.Tensor) and unused.get("attention_mask") is None:
+        unused["attention_mask"] = torch.ones(given.shape[:2], dtype=torch.long)
     ids, mask, prompts = _read_prompts(model, inputs, config, unused, _KNOWN, _MODES)
-    images = vision.read_images(model, ids, mask, **image_inputs)
-    width = ids.shape[1]
+    ids, copies = ids if has_ids else ids[:, :0], config.num_return_sequences
+    width, (name, tensor) = ids.shape[1], ("input_ids", ids) if given is None else ("inputs_embeds", given)
     config = model._prepare_generated_length(
-        config, **defaults, model_input_name="input_ids", input_ids_length=width, inputs_tensor=ids
+        config, **defaults, model_input_name=name, input_ids_length=width, inputs_tensor=tensor
     )
     model._validate_generated_length(config, width, defaults["has_default_max_length"])
 
@@ -89,12 +104,18 @@ def read_options(
         raise Unsupported(f"the engine lacks the stopping criterion {foreign[0]}")
     processors = model._get_logits_processor(config, width, ids, device="cpu", model_kwargs={})
     stops = (criterion.eos_token_id for criterion in criteria if isinstance(criterion, hf.EosTokenCriteria))
+    sampling, mask = _sampling(processors, config.do_sample, width), mask.repeat_interleave(copies, dim=0)
+    embedded: Sequence[embeddings.Embedded | None] = [None] * len(mask)
+    if first_call and (for_towers or given is not None):
+        embedded = embeddings.read(first_call(), mask, axes, has_ids)
+    elif given is not None:
+        embedded = embeddings.read({"inputs_embeds": given.repeat_interleave(copies, dim=0)}, mask, axes, has_ids)
     return Options(
-        ids=ids.long().repeat_interleave(config.num_return_sequences, dim=0),
-        prompts=[prompt for prompt in prompts for _ in range(config.num_return_sequences)],
-        images=[each for each in images for _ in range(config.num_return_sequences)],
+        ids=ids.long().repeat_interleave(copies, dim=0),
+        prompts=[prompt for prompt in prompts for _ in range(copies)],
+        embedded=embedded,
         new_tokens=max(1, criteria.max_length - width),
-        sampling=_sampling(processors, config.do_sample, width),
+        sampling=sampling,
         criteria=criteria,
         stop_tokens=frozenset(token for tokens in stops for token in tokens.flatten().tolist()),
         pad_token=None if config._pad_token_tensor is None else int(config._pad_token_tensor),
@@ -113,7 +134,8 @@ def read_stepped(
     config, unused = model._prepare_generation_config(generation_config, **kwargs)
     ids, _, prompts = _read_prompts(model, inputs, config, unused, _KNOWN | _ON_THE_HOST, _STEPPED_MODES)
     new_tokens = config.max_new_tokens or max(1, (config.max_length or 0) - ids.size(1))
-    return Stepped(len(ids) * max(config.num_beams, config.num_return_sequences), max(map(len, prompts)), new_tokens)
+    copies = max(config.num_beams, config.num_return_sequences)
+    return Stepped(len(ids) * copies, max(map(len, prompts)), new_tokens)
 
 
 def _read_prompts(

@@ -1,27 +1,31 @@
 """The compiled programs of generation. Their shapes come from the plan; positions and settings are data.
 
-A decode step is `begin_step`, `layer` once for each layer, and `end_step`. A burst of steps shares one int32 table,
-with a row for each slot, which goes up before the burst and comes down after it.
+A decode step is `begin_step`, `decode` once for each group of layers, and `end_step`. A burst of steps shares one int32
+table, with a row for each slot, which goes up before the burst and comes down after it.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.regions import region
-from neuron_hf.generation import sampler
-from neuron_hf.generation.attention import LayerCache, attend_cached
-from neuron_hf.generation.replica import LayerCall
-from neuron_hf.generation.scheduler import BURST, Request
+from neuron_hf.generation import attention, sampler
+from neuron_hf.generation.attention import Pool, View
+from neuron_hf.generation.pages import PageMap
+from neuron_hf.generation.plan import BURST, Window
+from neuron_hf.generation.scheduler import Request
+from neuron_hf.model import recurrence
 from neuron_hf.model.interfaces import dropout_from, run_layer
+from neuron_hf.training.attention import Rows
+from neuron_hf.training.layers import Call
 
 Forward = Callable[..., Any]
 Seed = torch.Tensor | None  # of dropout; None if the model drops nothing
-Entry = tuple[torch.Tensor, torch.Tensor, list[LayerCall]]  # hidden states, positions, each layer's arguments
+Entry = tuple[torch.Tensor, list[Call]]  # hidden states, and each layer's other arguments
 
 # The table's columns. The last BURST hold the most recent tokens, the newest on the right.
 _POSITION, _PRODUCED, BROKEN, _LAST_POSITION, _ROTARY_SHIFT = (slice(i, i + 1) for i in range(5))
@@ -37,71 +41,140 @@ class Head(NamedTuple):
     softcap: float | None
 
 
+class Layer(NamedTuple):
+    forward: Forward
+    module: nn.Module
+    window: Window
+    pools: tuple[Pool, Pool] | None  # if it attends
+    cache_name: str | None  # if it recurs
+    states: dict[str, torch.Tensor]  # [slots + 1, ...]
+
+
 def table_row(request: Request | None) -> list[int]:
     if request is None:
         return [0] * (_RECENT.start + BURST)
-    unchanging = [request.position + request.remaining - 1, request.images.shift if request.images else 0]
+    unchanging = [request.position + request.remaining - 1, request.embedded.shift if request.embedded else 0]
     return [request.position, len(request.tokens), 0, *unchanging, *request.seed, *[request.latest] * BURST]
 
 
 @region("the embedding of a prompt")
-def begin_chunk(
-    forward: Forward, stem: PreTrainedModel, seed: Seed, chunk: torch.Tensor, features: torch.Tensor | None
+def begin_prefill(
+    forward: Forward, stem: nn.Module, seed: Seed, tokens: torch.Tensor, embedded: torch.Tensor | None
 ) -> Entry:
-    """`chunk` has a row of ids and one of positions. For a model that sees images, `vision.chunk_rows` follow."""
-    ids, positions = chunk[:1], chunk[1:2]
-    if features is None:
-        return _enter(forward, stem, seed, positions, positions, input_ids=ids)
-    embeddings = torch.where(chunk[2, :, None] != 0, features.index_select(0, positions[0]), stem.embed_tokens(ids))
-    return _enter(forward, stem, seed, positions, chunk[3:, None], inputs_embeds=embeddings)
+    """`tokens` has a row of ids, one that says which of them are `embedded` already, and one for each axis of position."""
+    positions = tokens[2:] if len(tokens) == 3 else tokens[2:, None]
+    return _enter(forward, stem, seed, tokens[:1], positions, embedded, tokens[1:2] != 0)
 
 
 @region("the embedding of a decode step")
-def begin_step(forward: Forward, stem: nn.Module, seed: Seed, table: torch.Tensor) -> Entry:
-    positions, ids = table[:, _POSITION], table[:, _LATEST].contiguous()
-    return _enter(forward, stem, seed, positions, positions + table[:, _ROTARY_SHIFT], input_ids=ids)
+def begin_step(
+    forward: Forward,
+    stem: nn.Module,
+    seed: Seed,
+    table: torch.Tensor,
+    embedded: torch.Tensor | None,
+    page_maps: dict[Window, PageMap[torch.Tensor]],
+    page_sizes: tuple[int, int],
+) -> tuple[Entry, dict[Window, View]]:
+    """`embedded` holds the last token of each prompt, which is read where a row has produced none."""
+    positions = table[:, _POSITION]
+    views = {window: attention.view_of(own, positions[:, 0], window, page_sizes) for window, own in page_maps.items()}
+    ids, is_first = table[:, _LATEST], table[:, _PRODUCED] == 0
+    return _enter(forward, stem, seed, ids, positions + table[:, _ROTARY_SHIFT], embedded, is_first), views
 
 
 def _enter(
     forward: Forward,
-    stem: nn.Module,
+    stem: Any,
     seed: Seed,
+    ids: torch.Tensor,
     positions: torch.Tensor,
-    position_ids: torch.Tensor,
-    **inputs: torch.Tensor,
+    embedded: torch.Tensor | None,
+    is_embedded: torch.Tensor,
 ) -> Entry:
-    """`positions` are places in the cache, and `position_ids` what the model is told."""
-    calls: list[LayerCall] = []
+    calls: list[Call] = []
     # A layer's program must be given whole tensors, not views of the table.
-    positions, position_ids = (x.clone(memory_format=torch.contiguous_format) for x in (positions, position_ids))
+    ids, positions = (x.clone(memory_format=torch.contiguous_format) for x in (ids, positions))
     with dropout_from(seed):
-        output = forward(stem, **inputs, position_ids=position_ids, use_cache=False, neuron_calls=calls)
-    return output.last_hidden_state, positions, calls
+        inputs = {"input_ids": ids}
+        if embedded is not None:
+            looked_up = stem.neuron_embedding(ids)
+            inputs = {"inputs_embeds": torch.where(is_embedded[..., None], embedded.to(looked_up.dtype), looked_up)}
+        output = forward(stem, **inputs, position_ids=positions, use_cache=False, neuron_calls=calls)
+    return output.last_hidden_state, calls
 
 
-@region("a decoder layer of generation")
-def layer(
-    forward: Forward,
-    module: nn.Module,
+@region("the prefill of decoder layers")
+def prefill(
+    layers: Sequence[Layer],
+    seeds: Seed,
+    hidden: torch.Tensor,
+    calls: Sequence[Call],
+    rows: Rows,
+    writes: dict[Window, torch.Tensor],
+) -> torch.Tensor:
+    """`writes` has each token's page, and its place in that."""
+
+    def attend(layer: Any, seed: Seed, module: nn.Module, *operands: torch.Tensor, **options: Any) -> torch.Tensor:
+        layer.pools[0].write(*writes[layer.window].unbind(), *(x[0].transpose(0, 1) for x in operands[1:]))
+        return rows.attend(layer.window, seed, module, *operands, **options)
+
+    for index, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
+        seed = None if seeds is None else seeds[index]
+        hidden = run_layer(layer.forward, layer.module, partial(attend, layer, seed), seed, (hidden, *args), kwargs)
+    return hidden
+
+
+@region("the prefill of a recurrent layer")
+def prefill_segment(
+    layer: Layer,
     seed: Seed,
     hidden: torch.Tensor,
-    call: LayerCall,
-    cache: LayerCache,
-    positions: torch.Tensor,
-    first_row: int,
-    context: int,
+    arguments: dict[str, object],
+    mask: torch.Tensor,
+    route: torch.Tensor,
+) -> None:
+    """In place, on one segment of a prompt. `route` has its slot, and whether it goes on from an earlier segment."""
+    slot, given = route[:1], arguments | {"attention_mask": mask}
+    states = {key: torch.where(route[1] != 0, x.index_select(0, slot), 0.0) for key, x in layer.states.items()}
+    output, _, states = recurrence.advance(
+        layer.forward, layer.module, seed, hidden, given, layer.cache_name or "", states
+    )
+    for key, state in states.items():
+        layer.states[key].index_put_((slot,), state)
+    hidden.copy_(output)
+
+
+@region("the decoder layers of generation")
+def decode(
+    layers: Sequence[Layer],
+    seeds: Seed,
+    hidden: torch.Tensor,
+    calls: Sequence[Call],
+    views: dict[Window, View],
     caps_scores: bool,
 ) -> torch.Tensor:
-    def attend(
-        _: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
-    ) -> torch.Tensor:
+    def attend(layer: Any, _: nn.Module, *operands: torch.Tensor, **options: Any) -> torch.Tensor:
+        stock = {
+            "scaling": options.get("scaling"),
+            "sinks": options.get("s_aux"),
+            "dropout": options.get("dropout", 0.0),
+        }
         softcap = options.get("softcap") if caps_scores else None
-        stock = {"scaling": options.get("scaling"), "softcap": softcap, "sinks": options.get("s_aux")}
-        return attend_cached(
-            cache, first_row, context, positions, query, key, value, **stock, dropout=options.get("dropout", 0.0)
-        )
+        return attention.attend(layer.pools, views[layer.window], *operands, softcap=softcap, **stock)
 
-    return run_layer(forward, module, attend, seed, (hidden, *call[0]), call[1])
+    for index, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
+        seed, rows = None if seeds is None else seeds[index], len(hidden)
+        if layer.cache_name is None:
+            hidden = run_layer(layer.forward, layer.module, partial(attend, layer), seed, (hidden, *args), kwargs)
+            continue
+        states = {key: state[:rows].clone() for key, state in layer.states.items()}
+        hidden, _, states = recurrence.advance(
+            layer.forward, layer.module, seed, hidden, kwargs, layer.cache_name, states
+        )
+        for key, state in states.items():
+            layer.states[key][:rows].copy_(state)
+    return hidden
 
 
 @region("the head and sampler of generation")
@@ -152,8 +225,9 @@ def _logits(head: Head, hidden: torch.Tensor) -> torch.Tensor:
     return logits if head.softcap is None else (logits / head.softcap).tanh() * head.softcap
 
 
-@region("the copy of a cache row")
-def copy_row(buffers: Sequence[torch.Tensor], route: torch.Tensor) -> None:
-    """`route` is [2]: from, to."""
-    for buffer in buffers:
-        buffer.index_put_((route[1:],), buffer.index_select(0, route[:1]))
+@region("the copy of cache pages")
+def copy_pages(buffers: Sequence[Sequence[torch.Tensor]], routes: torch.Tensor) -> None:
+    """`routes` is [kinds of buffer, 2, copies]: from, to."""
+    for alike, (source, target) in zip(buffers, (route.unbind() for route in routes.unbind()), strict=True):
+        for buffer in alike:
+            buffer.index_put_((target,), buffer.index_select(0, source))

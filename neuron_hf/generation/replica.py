@@ -9,8 +9,7 @@ from neuron_hf.backend.regions import region
 from neuron_hf.model import copies, experts, inspection, origins
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.inspection import Unsupported
-
-LayerCall = tuple[tuple[object, ...], dict[str, object]]
+from neuron_hf.training.layers import Call
 
 
 class Replica:
@@ -18,12 +17,13 @@ class Replica:
         """With a `dtype`, the weights that autocast would cast at every call are cast here."""
         self.drops_out = inspection.drops_out(model)
         self.layers = [self._copy(layer) for layer in architecture.layers]
-        final_norm = architecture.backbone.get_submodule(architecture.structure.final_norm)
-        self.norm = self._copy(final_norm)
+        self.norm = nn.Sequential(*map(self._copy, architecture.tail))
         self.head = self._copy(model.get_output_embeddings())
         self.head_sets_its_dtype = "forward" in vars(self.head)  # TRL's fp32 head
         replacements: dict[nn.Module, nn.Module] = {layer: _Tap() for layer in architecture.layers}
-        self.stem: PreTrainedModel = self._copy(architecture.backbone, replacements | {final_norm: nn.Identity()})
+        replacements |= {part: nn.Identity() for part in architecture.tail}
+        self.stem: PreTrainedModel = self._copy(architecture.backbone, replacements)
+        vars(self.stem)["neuron_embedding"] = self.stem.get_input_embeddings()  # Dynamo cannot trace that search
         if dtype is not None:
             for part in self.layers if self.head_sets_its_dtype else (*self.layers, self.head):
                 _cast_matrices(part, dtype)
@@ -40,9 +40,7 @@ class Replica:
 class _Tap(nn.Module):
     """Takes the place of a layer, and notes the arguments that the stock backbone has prepared for it."""
 
-    def forward(
-        self, hidden: torch.Tensor, *args: object, neuron_calls: list[LayerCall], **kwargs: object
-    ) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, *args: object, neuron_calls: list[Call], **kwargs: object) -> torch.Tensor:
         neuron_calls.append((args, kwargs))
         return hidden
 

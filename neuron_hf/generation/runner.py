@@ -1,180 +1,238 @@
 """One round on the device: its buffers, and the order in which the programs run."""
 
 import functools
-import itertools
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 from transformers import PreTrainedModel
 
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.transfer import download, upload
 from neuron_hf.distributed import data_ranks
-from neuron_hf.generation import programs, vision
-from neuron_hf.generation.attention import LayerCache
-from neuron_hf.generation.plan import Plan
+from neuron_hf.generation import prefill, programs
+from neuron_hf.generation.attention import Pool
+from neuron_hf.generation.gathering import Gathered
+from neuron_hf.generation.pages import OWN, PROMPTS, STATES, Pages, Route
+from neuron_hf.generation.plan import BURST, Plan
 from neuron_hf.generation.replica import Replica, matrices
 from neuron_hf.generation.sampler import Sampling
-from neuron_hf.generation.scheduler import BURST, Request
-from neuron_hf.model import noise
+from neuron_hf.generation.scheduler import Request
+from neuron_hf.model import noise, recurrence
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.interfaces import bare_forward
-from neuron_hf.model.structure import Attention
+from neuron_hf.shapes.cost_model import LAYERS_A_LAUNCH
+from neuron_hf.shapes.shape import MULTIPLE
+from neuron_hf.training.layers import Call
+
+COPIES_A_LAUNCH = 16
+_LAYERS_A_PREFILL = 4  # its launches are few, so it takes smaller programs
+
+Slots = Sequence[Request | None]
 
 
-class CacheLayout(NamedTuple):
-    layers: tuple[Attention, ...]  # with this rank's heads
-    dtype: torch.dtype
+class Settings(NamedTuple):
+    """What selects a round's programs, beside its plan."""
 
-    @property
-    def bytes_a_token(self) -> int:
-        return sum(layer.key_heads * (layer.key_size + layer.value_size) for layer in self.layers) * self.dtype.itemsize
+    sampling: Sampling | None  # None if the caller chooses the tokens, from logits
+    autocast: torch.dtype | None  # None runs each weight in its own dtype
+    logprobs: bool = False
+    takes_embeddings: bool = False
 
 
-def cache_layout(architecture: Architecture, autocast: torch.dtype | None) -> CacheLayout:
-    dtype = autocast or getattr(*matrices(architecture.layers[0])[0]).dtype
-    layers = (x._replace(key_heads=x.key_heads // architecture.tp_size) for x in architecture.structure.attention)
-    return CacheLayout(tuple(layers), dtype)
+def cache_dtype(architecture: Architecture, autocast: torch.dtype | None) -> torch.dtype:
+    return autocast or getattr(*matrices(architecture.layers[0])[0]).dtype
+
+
+def cache_bytes(architecture: Architecture, autocast: torch.dtype | None, plan: Plan) -> int:
+    layers, states = filter(None, architecture.structure.attention), filter(None, architecture.structure.states)
+    numbers = sum(plan.cached_tokens(x.window) * x.key_heads * (x.key_size + x.value_size) for x in layers)
+    carried = sum(math.prod(shape) for state in states for _, shape in state.shapes)
+    return (
+        numbers // architecture.tp_size * cache_dtype(architecture, autocast).itemsize + 4 * (plan.slots + 1) * carried
+    )
 
 
 @contextmanager
-def _own_modes(autocast: torch.dtype | None) -> Iterator[None]:
+def own_modes(autocast: torch.dtype | None) -> Iterator[None]:
     """Dynamo guards on each of these, so the caller's must not show through."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(DEVICE, autocast, enabled=autocast is not None):
         yield
 
 
-@contextmanager
-def open_runner(
-    model: PreTrainedModel,
-    architecture: Architecture,
-    plan: Plan,
-    sampling: Sampling,
-    autocast: torch.dtype | None,
-    logprobs: bool,
-) -> Iterator["Runner"]:
-    """The cache and the cast weights live as long as the runner, so a training step has their memory."""
-    with _own_modes(autocast):
-        yield Runner(model, architecture, plan, sampling, autocast, logprobs)
-
-
 class Runner:
+    """Make and use it under `own_modes`. The cache and the cast weights go with it, so training has their memory."""
+
     def __init__(
         self,
         model: PreTrainedModel,
         architecture: Architecture,
         plan: Plan,
-        sampling: Sampling,
-        autocast: torch.dtype | None,
-        logprobs: bool,
+        settings: Settings,
+        gathered: Gathered | None,
     ) -> None:
-        replica, layout = Replica(model, architecture, autocast), cache_layout(architecture, autocast)
-        self.modes = functools.partial(_own_modes, autocast)  # for use after `open_runner` has ended
-        self._model = model
-        self.plan = plan
-        self._drops_out, self._tp_size = replica.drops_out, architecture.tp_size
-        self._staging_row = plan.slots
-        self._staged: tuple[object, ...] | None = None
-        self._reports_logprobs = logprobs
-        self._controls = sampling.controls()
+        replica, structure = Replica(model, architecture, settings.autocast), architecture.structure
+        self.plan, self.drops_out, self.modes = plan, replica.drops_out, functools.partial(own_modes, settings.autocast)
+        self.pages = Pages(plan, [each.window for each in structure.attention if each], any(structure.states))
+        self.is_compiling = False
+        self._architecture, self._settings, self._gathered = architecture, settings, gathered
         self._stem = bare_forward(replica.stem), replica.stem
-        self._layers = [(bare_forward(layer), layer) for layer in replica.layers]
-        scaling = architecture.structure.logits
-        self._head = programs.Head(replica.norm, replica.head, replica.head_sets_its_dtype, *scaling)
-        # Where a release lets a soft-capped model use SDPA, it drops the cap, in the trainer too.
-        self._caps_scores = architecture.prefers_eager
+        self._head = programs.Head(replica.norm, replica.head, replica.head_sets_its_dtype, *structure.logits)
+        self._controls = (settings.sampling or Sampling()).controls()
+        streamed = gathered.groups if gathered else None
+        self._groups = streamed or structure.groups(LAYERS_A_LAUNCH)
+        self._prefill_groups = streamed or structure.groups(_LAYERS_A_PREFILL)
 
-        def zeros(heads: int, size: int) -> torch.Tensor:
-            return torch.zeros(plan.slots + 1, heads, plan.capacity, size, dtype=layout.dtype, device=DEVICE)
+        dtype, self._layers = cache_dtype(architecture, settings.autocast), []
+        self.buffers: dict[object, list[torch.Tensor]] = {}  # by what a copy names
+        for module, attention, state in zip(replica.layers, structure.attention, structure.states, strict=True):
+            window, pools, states = attention and attention.window, None, {}
+            if attention:
+                heads, sizes = attention.key_heads // architecture.tp_size, (attention.key_size, attention.value_size)
+                shapes = [(pages + 1, heads, x) for pages, x in zip(plan.pools(window), self._page_sizes, strict=True)]
+                pools = tuple(
+                    Pool(*(torch.empty(*x, size, dtype=dtype, device=DEVICE) for size in sizes)) for x in shapes
+                )
+                for pool in (PROMPTS, OWN):
+                    self.buffers.setdefault((window, pool), []).extend(pools[pool])
+            if state:
+                states = state.zeros(plan.slots + 1, DEVICE)
+                self.buffers.setdefault(STATES, []).extend(states.values())
+            layer = programs.Layer(bare_forward(module), module, window, pools, state and state.argument, states)  # type: ignore[arg-type]
+            self._layers.append(layer)
+        torch._foreach_zero_([buffer for alike in self.buffers.values() for buffer in alike])
+        self._seen, self._seen_by = None, dict[int, Request]()
+        if settings.sampling and settings.sampling.repetition_penalty is not None:
+            self._seen = torch.zeros(plan.slots, architecture.config.vocab_size, dtype=torch.bool, device=DEVICE)
 
-        windows = {size: upload(torch.tensor([size or plan.capacity])) for size in {x.window for x in layout.layers}}
-        self._caches = [
-            LayerCache(zeros(x.key_heads, x.key_size), zeros(x.key_heads, x.value_size), windows[x.window])
-            for x in layout.layers
-        ]
-        self._rows = [buffer for cache in self._caches for buffer in (cache.keys, cache.values)]
-        self._seen = None
-        if sampling.repetition_penalty is not None:
-            self._seen = torch.zeros(plan.slots + 1, architecture.config.vocab_size, dtype=torch.bool, device=DEVICE)
-            self._rows.append(self._seen)
-        self._features = None
-        if vision.sees_images(model):
-            self._features = replica.stem.embed_tokens.weight.new_zeros(plan.capacity, architecture.config.hidden_size)
+    @property
+    def _page_sizes(self) -> tuple[int, int]:
+        return self.plan.prompt_page, self.plan.own_page
 
-    def load(self, slot: int, request: Request) -> None:
-        """Cache all of the request's text but its last token, which the first decode step reads."""
-        if (content := (request.text, request.images)) != self._staged or self._drops_out:  # each row has its own noise
-            self._stage(*content)
-            self._staged = content
-        self.move(self._staging_row, slot)
+    def load(self, slots: Slots, shortest_pass: int = 0) -> None:
+        """Do what the pages wait for: cache the new prompts, and copy what is shared or moved."""
+        pending = self.pages.take_pending()
+        prompts = [(prompt, slot, slots[slot]) for prompt, slot in pending.prefills]
+        width = (
+            self._architecture.backbone.get_input_embeddings().weight.size(1) if self._settings.takes_embeddings else 0
+        )
+        passes = prefill.passes(prompts, self.plan, self._architecture, width, shortest_pass)
+        with self._sweeps(len(passes)) if passes else nullcontext():
+            for own in passes:
+                self._prefill(own)
+        for routes in pending.copies:
+            self.copy(routes)
 
-    def move(self, source: int, target: int) -> None:
-        programs.copy_row(self._rows, upload(torch.tensor([source, target])))
+    def copy(self, routes: dict[object, list[Route]]) -> None:
+        for start in range(0, max([1, *map(len, routes.values())]), COPIES_A_LAUNCH):
+            table = np.array([[[len(alike[0]) - 1] * COPIES_A_LAUNCH] * 2 for alike in self.buffers.values()])
+            for own, kind in zip(table, self.buffers, strict=True):
+                if some := routes.get(kind, [])[start : start + COPIES_A_LAUNCH]:
+                    own[:, : len(some)] = np.array(some).T
+            programs.copy_pages(list(self.buffers.values()), upload(torch.from_numpy(table)))
 
-    def prefill(self, ids: Sequence[int], start: int, context: int, images: vision.PromptImages | None = None) -> None:
-        # Padding is written where the next token will be, and no real token looks that far.
-        padding = self.plan.chunk - len(ids)
-        positions = [*range(start, start + len(ids)), *[start + len(ids)] * padding]
-        chunk = torch.tensor([[*ids, *[0] * padding], positions])
-        if self._features is not None:
-            chunk = torch.cat([chunk, vision.chunk_rows(images, chunk[1])])
-        seeds = self._seeds(1)
-        entry = programs.begin_chunk(*self._stem, next(seeds), upload(chunk), self._features)
-        self._run_layers(entry, seeds, self._staging_row, context)
-
-    def decode(
-        self, slots: Sequence[Request | None], contexts: Sequence[int]
-    ) -> tuple[list[list[int]], list[list[float]] | None]:
-        """One step for each of `contexts`, then one wait. Returns tokens and log-probs, [slot][step]."""
-        table = upload(torch.tensor([programs.table_row(request) for request in slots]))
-        logprobs = upload(torch.zeros(len(slots), BURST, dtype=torch.float32)) if self._reports_logprobs else None
-        seeds = self._seeds(len(contexts))
-        for context in contexts:
-            hidden = self._run_layers(programs.begin_step(*self._stem, next(seeds), table), seeds, 0, context)
-            table, logprobs = programs.end_step(
-                self._head, next(seeds), hidden, table, self._controls, self._seen, logprobs
-            )
+    def decode(self, slots: Slots, steps: int, level: int) -> tuple[list[list[int]], list[list[float]] | None]:
+        """So many steps, then one wait. Returns tokens and log-probs, [slot][step]."""
+        table, step = self._begin_burst(slots, level)
+        logprobs = upload(torch.zeros(len(slots), BURST, dtype=torch.float32)) if self._settings.logprobs else None
+        with self._sweeps(steps):
+            for _ in range(steps):
+                hidden, seed = step(table)
+                table, logprobs = programs.end_step(
+                    self._head, seed, hidden, table, self._controls, self._seen, logprobs
+                )
         results = download([table] if logprobs is None else [table, logprobs])
-        if results[0][:, programs.BROKEN].any():
+        if results[0][[request is not None for request in slots], programs.BROKEN].any():
             raise RuntimeError(
                 "The model's logits hold `nan` or `inf`, so there is nothing to sample from. If it is being trained, "
                 "it has diverged: resume from an earlier checkpoint with a lower learning rate."
             )
-        tokens, *scores = (result[:, -len(contexts) :].tolist() for result in results)
+        tokens, *scores = (result[:, -steps:].tolist() for result in results)
         return tokens, scores[0] if scores else None
 
-    def logits(self, slots: Sequence[Request | None], context: int) -> torch.Tensor:
+    def logits(self, slots: Slots, level: int) -> torch.Tensor:
         """One step, for a caller that chooses the tokens. [slots, vocabulary] on the host."""
-        table, seeds = upload(torch.tensor([programs.table_row(request) for request in slots])), self._seeds(1)
-        hidden = self._run_layers(programs.begin_step(*self._stem, next(seeds), table), seeds, 0, context)
-        return download([programs.logits(self._head, next(seeds), hidden)])[0]
+        table, step = self._begin_burst(slots, level)
+        hidden, seed = step(table)
+        return download([programs.logits(self._head, seed, hidden)])[0]
 
-    def _stage(self, prompt: tuple[int, ...], images: vision.PromptImages | None) -> None:
-        if images is not None and self._features is not None:
-            vision.encode(self._model, images, self._features)
-        for start in range(0, len(prompt) - 1, self.plan.chunk):
-            stop = min(start + self.plan.chunk, len(prompt) - 1)
-            self.prefill(prompt[start:stop], start, self.plan.context_for(stop), images)
-        if self._seen is not None:
-            seen = torch.zeros(self._seen.shape[1], dtype=torch.bool)
-            seen[list(prompt)] = True
-            self._seen[self._staging_row].copy_(upload(seen))
+    def _begin_burst(self, slots: Slots, level: int) -> tuple[torch.Tensor, functools.partial]:
+        self.load(slots)
+        self.mark_seen(slots)
+        positions = [request and request.position for request in slots]
+        page_maps = {window: self.pages.page_map(window, positions, level) for window in self.pages.windows}
+        page_maps = pytree.tree_map(lambda values: upload(torch.from_numpy(values)), page_maps)
+        embedded = None
+        if self._settings.takes_embeddings:
+            embedded = torch.zeros(len(slots), 1, self._architecture.backbone.get_input_embeddings().weight.size(1))
+            for slot, request in enumerate(slots):
+                if request and request.embedded:
+                    embedded[slot] = request.embedded.values[-1]
+        rows = [programs.table_row(request) for request in slots]
+        return upload(torch.tensor(rows)), functools.partial(
+            self._step, page_maps, embedded if embedded is None else upload(embedded)
+        )
 
-    def _seeds(self, steps: int) -> Iterator[programs.Seed]:
-        """One for each program of so many steps."""
-        if not self._drops_out:
-            return itertools.repeat(None)
-        seeds = noise.draw_seeds(steps * (len(self._layers) + 2))
-        return iter(upload(data_ranks.from_first_tp_rank(seeds, self._tp_size)))
+    def _step(
+        self, page_maps: dict, embedded: torch.Tensor | None, table: torch.Tensor
+    ) -> tuple[torch.Tensor, programs.Seed]:
+        """The last layer's output, and a seed for the head."""
+        seeds = self._seeds()
+        (hidden, calls), views = programs.begin_step(
+            *self._stem, seeds(-1), table, embedded, page_maps, self._page_sizes
+        )
+        calls, caps_scores = self._bare(calls), self._architecture.prefers_eager
+        for index, group in enumerate(self._groups):
+            self._gather(index)
+            hidden = programs.decode(self._layers[group], seeds(group), hidden, calls[group], views, caps_scores)
+        return hidden, seeds(-2)
 
-    def _run_layers(
-        self, entry: programs.Entry, seeds: Iterator[programs.Seed], first_row: int, context: int
-    ) -> torch.Tensor:
-        hidden, positions, calls = entry
-        for (forward, layer), call, cache in zip(self._layers, calls, self._caches, strict=True):
-            hidden = programs.layer(
-                forward, layer, next(seeds), hidden, call, cache, positions, first_row, context, self._caps_scores
-            )
-        return hidden
+    def _prefill(self, own: prefill.Pass) -> None:
+        seeds = self._seeds()
+        hidden, calls = programs.begin_prefill(*self._stem, seeds(-1), own.tokens, own.embedded)
+        calls = self._bare(calls)
+        for index, group in enumerate(self._prefill_groups):
+            self._gather(index)
+            members = range(len(self._layers))[group]
+            for part in [slice(member, member + 1) for member in members] if STATES in self.buffers else [group]:
+                if (layer := self._layers[part.start]).cache_name is None:
+                    hidden = programs.prefill(
+                        self._layers[part], seeds(part), hidden, calls[part], own.rows, own.writes
+                    )
+                    continue
+                for segment, (mask, route) in zip(hidden[0].split(MULTIPLE), own.segments, strict=False):
+                    seed = self._seeds()(part.start)
+                    programs.prefill_segment(layer, seed, segment[None].detach(), calls[part.start][1], mask, route)
+
+    def _bare(self, calls: list[Call]) -> list[Call]:
+        pairs = zip(self._layers, calls, strict=True)
+        return [call if x.cache_name is None else ((), recurrence.bare_arguments(x.module, *call)) for x, call in pairs]
+
+    def mark_seen(self, slots: Slots) -> None:
+        for slot, request in enumerate(slots):
+            if self._seen is not None and request and self._seen_by.get(slot) is not request:
+                seen, has_ids = (
+                    torch.zeros(self._seen.size(1), dtype=torch.bool),
+                    not request.embedded or request.embedded.has_ids,
+                )
+                seen[list(request.text if has_ids else request.tokens)] = True
+                self._seen[slot].copy_(upload(seen))
+                self._seen_by[slot] = request
+
+    def _seeds(self) -> functools.partial:
+        """Gives those of a layer or a group. The last two are for the embedding and the head."""
+        if not self.drops_out:
+            return functools.partial(lambda _: None)
+        seeds = data_ranks.from_first_tp_rank(noise.draw_seeds(len(self._layers) + 2), self._architecture.tp_size)
+        return functools.partial(lambda which: upload(seeds[:-2][which] if isinstance(which, slice) else seeds[which]))
+
+    def _sweeps(self, count: int) -> AbstractContextManager[None]:
+        return self._gathered.sweeps(count, self.is_compiling) if self._gathered else nullcontext()
+
+    def _gather(self, group: int) -> None:
+        if self._gathered:
+            self._gathered.load(group)

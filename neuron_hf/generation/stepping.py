@@ -33,28 +33,36 @@ def stepped(model: PreTrainedModel, engine: Engine, call: Stepped, dtype: torch.
 
 
 class _Stepper:
-    def __init__(self, open_runner: Callable[[int], Runner]) -> None:
+    def __init__(self, open_runner: Callable[[Sequence[Text]], Runner]) -> None:
         self._open = open_runner
         self._runner: Runner | None = None
         self._held: dict[int, Text] = {}  # by slot
+        self._steps = 0
 
     def logits(self, texts: Sequence[Text]) -> torch.Tensor:
-        length = max(map(len, texts))
-        if self._runner is None or length > self._runner.plan.capacity:
-            self._runner, self._held = None, {}  # its cache, before the next is allocated
-            self._runner = self._open(length)
-        runner = self._runner
-        requests: list[Request | None] = [None] * runner.plan.slots
-        places = placed(texts, self._held, runner.plan.slots)
+        if self._runner is None or self._steps == self._runner.plan.new_tokens or not self._go_on(self._runner, texts):
+            self._runner, self._held, self._steps = None, {}, 0  # its cache, before the next is allocated
+            self._runner = self._open(texts)
+            for slot, text in enumerate(texts):
+                is_attached = self._runner.pages.attach(slot, slot if self._runner.drops_out else text, len(text) - 1)
+                assert is_attached, "the plan holds these texts"
+            self._held = dict(enumerate(texts))
+        runner, self._steps = self._runner, self._steps + 1
+        slots = [Request(self._held[slot], 1) if slot in self._held else None for slot in range(runner.plan.slots)]
+        for slot, text in self._held.items():
+            runner.pages.extend(slot, len(text) - 1, 1)
         with runner.modes():
-            for text, (slot, parent) in zip(texts, places, strict=True):
-                requests[slot] = request = Request(text, 1)
-                if parent is None:
-                    runner.load(slot, request)
-                elif parent != slot:
-                    runner.move(parent, slot)
-            self._held = {slot: text for text, (slot, _) in zip(texts, places, strict=True)}
-            return runner.logits(requests, runner.plan.context_for(length))[list(self._held)]
+            return runner.logits(slots, runner.pages.compact(runner.plan.levels))[list(self._held)]
+
+    def _go_on(self, runner: Runner, texts: Sequence[Text]) -> bool:
+        """False if some text does not follow from a held one."""
+        places = placed(texts, self._held, runner.plan.slots)
+        for slot in self._held.keys() - {parent for _, parent in places}:
+            runner.pages.release(slot)
+        self._held = {slot: text for text, (slot, _) in zip(texts, places, strict=True)}
+        return all(
+            parent is not None and (parent == slot or runner.pages.fork(parent, slot)) for slot, parent in places
+        )
 
 
 def placed(texts: Sequence[Text], held: dict[int, Text], size: int) -> list[tuple[int, int | None]]:

@@ -10,6 +10,8 @@ from torch.utils import _pytree as pytree
 from transformers import Cache, PreTrainedModel
 
 from neuron_hf.backend import modes
+from neuron_hf.model import copies
+from neuron_hf.model.inspection import Unsupported
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.training import mixing
 from neuron_hf.training.rows.blocks import Shared
@@ -31,6 +33,34 @@ def on_host(stock: Callable[..., Any], model: PreTrainedModel, arguments: Argume
         result = stock(model, **arguments)
     _moved([value for value in arguments.values() if isinstance(value, Cache)], home)
     return _moved(result, home)
+
+
+class _Reached(Exception):
+    """Carries the arguments of the decoder's first call."""
+
+
+def first_call(
+    stock: Callable[..., Any], model: PreTrainedModel, decoder: str, arguments: Arguments, mode: mixing.Mixing | None
+) -> Arguments:
+    """What stock `generate` would hand to the `decoder` in the base model. The towers run as they do in training."""
+
+    def reached(*args: object, **kwargs: object) -> None:
+        raise _Reached(_moved(kwargs, mixing.HOST) | {"positional arguments": args or None})
+
+    stand_in = part = copies.shallow(model)
+    for name in (model.base_model_prefix, *decoder.split(".")):
+        part._modules[name] = copies.shallow(part.get_submodule(name))
+        part = part.get_submodule(name)
+    vars(part)["forward"] = reached
+    try:
+        with (
+            mixing.Mixing(mode.plan if mode else _PLAN, set()) as own,
+            mixing.inside_a_model(own, Shared(is_stock=True)),
+        ):
+            on_host(stock, stand_in, {name: x for name, x in arguments.items() if name != "streamer"}, mixing.HOST)
+    except _Reached as call:
+        return call.args[0]
+    raise Unsupported("it never calls its decoder")
 
 
 def on_device(stock: Callable[..., Any], model: PreTrainedModel, arguments: Arguments, home: torch.device) -> Any:

@@ -36,11 +36,16 @@ class Architecture:
         return tuple(map(self.backbone.get_submodule, self.structure.tail))
 
     @property
+    def position_axes(self) -> int:
+        """Rotary positions that can place an image have a time, a height and a width."""
+        return 3 if any(hasattr(part, "mrope_section") for part in self.backbone.children()) else 1
+
+    @property
     def prefers_eager(self) -> bool:
         return self.config._attn_implementation == "eager"
 
 
-def examine(model: PreTrainedModel, outermost: nn.Module | None = None) -> Architecture:
+def examine(model: PreTrainedModel, outermost: nn.Module | None = None, may_recur: bool = False) -> Architecture:
     """Raises `Unsupported`. `model` is a Transformers model with a head, and `outermost` the adapter around it."""
     if not isinstance(model, PreTrainedModel):
         raise Unsupported(f"{type(model).__name__} is no Transformers model")
@@ -49,6 +54,8 @@ def examine(model: PreTrainedModel, outermost: nn.Module | None = None) -> Archi
     _check_sharding(model)
     _check_options(model.config.get_text_config())
     structure = discovery.structure_of(shards.own_class(model), model.config)
+    if any(structure.states) and not may_recur:
+        raise Unsupported(f"{shards.own_class(model).__name__} cannot be packed: it has recurrent layers")
     architecture = Architecture(model.base_model.get_submodule(structure.decoder), structure)
     if discovery.own_scales(model) != structure.scales:
         raise Unsupported("the model scales its logits otherwise than its config says")
@@ -64,10 +71,9 @@ def packs(config: PreTrainedConfig) -> bool:
     if config.get_text_config() is not config or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return False
     try:
-        discovery.structure_of(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
+        return not any(discovery.structure_of(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config).states)
     except Unsupported:
         return False
-    return True
 
 
 def _check_sharding(model: PreTrainedModel) -> None:

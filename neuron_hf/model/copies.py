@@ -72,7 +72,9 @@ class Redirected(nn.Module):
         for table in _HOOK_TABLES:
             for key, hook in vars(module)[table].items():
                 # These would take our shapes for the batch's.
-                is_shaped = any(inspection.is_hook(hook, x) for x in (inspection.NEFTUNE_HOOK, inspection.CAPTURING_HOOK))
+                is_shaped = any(
+                    inspection.is_hook(hook, x) for x in (inspection.NEFTUNE_HOOK, inspection.CAPTURING_HOOK)
+                )
                 if runs(hook) and not is_shaped:
                     state[table][key] = partial(_for_original, hook, module)
 

@@ -4,6 +4,7 @@ Nothing here knows a family by name, touches the user's model or the device, or 
 """
 
 import functools
+import itertools
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -18,13 +19,14 @@ from transformers.utils import ModelOutput
 
 from neuron_hf.model import experts, miniature, self_check
 from neuron_hf.model.inspection import Unsupported
+from neuron_hf.model.recurrence import is_recurrent
 from neuron_hf.model.structure import REQUESTS, Attention, Logits, Router, Structure
 from neuron_hf.patching import overridden
 
 _WATCHED = "neuron_hf_watched"
 _FAR = 2**18 + 11  # a position beyond any window
 # A layer of another type may attend as these do to a few tokens, and otherwise to many.
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
 # These change between calls, and never what the layers do.
 _PASSING = ("use_cache", "output_router_logits", "architectures", "dtype", "transformers_version")
 
@@ -85,8 +87,6 @@ def _discover(cls: type[PreTrainedModel], config: PreTrainedConfig) -> Structure
     text = config.get_text_config()
     if config.is_encoder_decoder:
         raise Unsupported("it has an encoder")
-    if unknown := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise Unsupported(f"it has layers of type {sorted(unknown)}")
     generator = torch.Generator().manual_seed(0)
     model = miniature.of_config(cls, config, generator)
     for part in _configs(model):
@@ -100,7 +100,10 @@ def _discover(cls: type[PreTrainedModel], config: PreTrainedConfig) -> Structure
     sample = self_check.Sample.of(model, generator)
     run = _watched_run(model, decoder, layers, sample)
     attention = _attention(decoder, layers, sample)
-    self_check.packed(decoder, layers, sample, run.states, attention)
+    kinds = zip(getattr(text, "layer_types", None) or (), attention, strict=False)
+    if unknown := {kind for kind, attends in kinds if attends} - _LAYER_TYPES:
+        raise Unsupported(f"it has layers of type {sorted(unknown)}")
+    states = self_check.packed(decoder, layers, sample, run.states, attention)
     with overridden(model.base_model, forward=lambda *_, **__: run.output):
         logits = _head(model, sample, run.states[-1])
     paths = {part: path for path, part in decoder.named_modules()}
@@ -110,6 +113,7 @@ def _discover(cls: type[PreTrainedModel], config: PreTrainedConfig) -> Structure
         tail=tuple(paths[part] for part in run.tail),
         classes=tuple(map(own_classes, layers)),
         attention=attention,
+        states=states,
         logits=logits,
         scales=own_scales(model),
         placeholders=() if decoder is model.base_model else _placeholders(config),
@@ -216,19 +220,25 @@ AttentionInterface.register(_WATCHED, _noted)
 AttentionMaskInterface.register(_WATCHED, _window)
 
 
-def _attention(decoder: PreTrainedModel, layers: nn.ModuleList, sample: self_check.Sample) -> tuple[Attention, ...]:
+def _attention(
+    decoder: PreTrainedModel, layers: nn.ModuleList, sample: self_check.Sample
+) -> tuple[Attention | None, ...]:
     """A window is read from the rule that builds a layer's mask, since families name and apply theirs in many ways."""
     notes: list[Attention] = []
+    so_far = [0]  # after each layer
     with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(lambda *_: so_far.append(len(notes))))
         for config in _configs(decoder):
             stack.enter_context(overridden(config, _attn_implementation_internal=_WATCHED))
         try:
             decoder(input_ids=sample.ids, attention_mask=sample.mask, neuron_notes=notes, **REQUESTS)
         except (TypeError, AttributeError, KeyError) as error:
             raise Unsupported("its attention is not all through Transformers' attention interface") from error
-    if len(notes) != len(layers):
-        raise Unsupported("not every layer attends once, through Transformers' attention interface")
-    return tuple(notes)
+    by_layer = [notes[start:stop] for start, stop in itertools.pairwise(so_far)]
+    if any(len(own) + is_recurrent(layer) > 1 for own, layer in zip(by_layer, layers, strict=True)):
+        raise Unsupported("a layer attends twice, or also recurs")
+    return tuple(own[0] if own else None for own in by_layer)
 
 
 def _head(model: PreTrainedModel, sample: self_check.Sample, hidden: Tensor) -> Logits:

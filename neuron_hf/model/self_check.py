@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from neuron_hf.model import copies, inspection, interfaces, watching
+from neuron_hf.model import copies, inspection, interfaces, recurrence, watching
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.structure import REQUESTS, Attention
 
@@ -46,10 +46,13 @@ def packed(
     layers: nn.ModuleList,
     sample: Sample,
     states: list[Tensor],
-    attention: tuple[Attention, ...],
-) -> None:
-    """Raises `Unsupported`. Each layer starts from stock's `states`, so that rounding does not add up with depth."""
-    expected, found = [sample.packed(x) for x in states], []
+    attention: tuple[Attention | None, ...],
+) -> tuple[recurrence.State | None, ...]:
+    """Raises `Unsupported`. Each layer starts from stock's `states`, so that rounding does not add up with depth.
+
+    It returns what the recurrent layers carry.
+    """
+    expected, found, recurrent = [sample.packed(x) for x in states], [], {}
     watch = watching.TokenWiseOps(len(sample.order), list(decoder.buffers()))
     is_eager, droppers = decoder.config._attn_implementation == "eager", [decoder]
 
@@ -62,12 +65,16 @@ def packed(
             watch.in_layer = False
             if options.get("dropout"):
                 dropped()
-            output = _attend(sample.order, attention[index].window, is_eager, *operands, **options)
+            output = _attend(sample.order, getattr(attention[index], "window", None), is_eager, *operands, **options)
             watch.in_layer = True
             return output
 
         if not index:
             found.append(hidden)
+        if recurrence.is_recurrent(layers[index]):
+            recurrent[index] = recurrence.bare_arguments(layers[index], args, kwargs)
+            found.append(expected[index + 1])
+            return expected[index + 1]
         droppers.append(layer := copies.with_interfaces(layers[index]))
         watch.in_layer = True
         kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
@@ -93,6 +100,23 @@ def packed(
         # Rounding may break a router's tie for one token. A fault of the layout shows in many.
         if not agree(ours, stock, base, outliers=1):  # type: ignore[arg-type]
             raise Unsupported(f"{name} depends on where a token lies")
+    carried = {i: _carried(layers[i], arguments, *states[i : i + 2], sample) for i, arguments in recurrent.items()}
+    return tuple(map(carried.get, range(len(layers))))
+
+
+def _carried(
+    layer: nn.Module, arguments: dict[str, object], given: Tensor, expected: Tensor, sample: Sample
+) -> recurrence.State:
+    """The padded row must come out alike with less padding, in two segments and then one token."""
+    forward, found = interfaces.bare_forward(layer), []
+    states = (state := recurrence.state_of(layer, given, arguments)).zeros(1, "cpu")
+    for part in (slice(2, 8), slice(8, _WIDTH - 1), slice(_WIDTH - 1, None)):
+        masked = arguments | {"attention_mask": sample.mask[:1, part] if part.stop else None}
+        output, _, states = recurrence.advance(forward, layer, None, given[:1, part], masked, state.argument, states)
+        found.append(output)
+    if not agree(torch.cat(found, 1)[:, _PADS - 2 :], expected[:1, _PADS:], given[:1, _PADS:]):
+        raise Unsupported("a recurrent layer cannot go on from a carried state")
+    return state
 
 
 def _attend(

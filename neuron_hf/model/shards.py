@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -98,25 +98,42 @@ def local(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
             "A trained weight is still sharded where it is used, so it would get no gradient. Add copies such as "
             "`modules_to_save` before the model is sharded, and shard the LM head in one unit with the final norm."
         )
-    sizes = list(weight.shape)
-    if (split := split_dimension(weight)) is not None:
-        mesh: Any = tensor_mesh(weight)
-        sizes[split] = len(own_range(sizes[split], mesh.get_local_rank(), mesh.size()))
-    piece = weight.to_local().detach().to(dtype or weight.dtype)
-    for index, axis in enumerate(_axes(weight)):
-        if axis != TP and (cut := getattr(weight.placements[index], "dim", None)) is not None:
-            whole = _gather_rows(piece.transpose(0, cut), sizes[cut], weight.device_mesh.get_group(index))
-            piece = whole.transpose(0, cut).contiguous()
-    return piece
+    cut = Cut.of(weight)
+    piece = cut.own_part(weight, dtype)
+    every = piece.new_empty(len(piece) * cut.group.size(), *piece.shape[1:])
+    dist.all_gather_single(every, piece, group=cut.group)
+    return cut.joined(every).contiguous()
 
 
-def _gather_rows(piece: torch.Tensor, rows: int, group: Any) -> torch.Tensor:
-    step = -(-rows // group.size())
-    if len(piece) < step:
-        piece = torch.cat([piece, piece.new_zeros(step - len(piece), *piece.shape[1:])])
-    whole = piece.new_empty(step * group.size(), *piece.shape[1:])
-    dist.all_gather_single(whole, piece.contiguous(), group=group)
-    return whole if len(whole) == rows else whole[:rows].clone()
+class Cut(NamedTuple):
+    """How FSDP2 has cut a weight, or this rank's part of it under tensor parallelism."""
+
+    shape: tuple[int, ...]  # when it is gathered
+    dimension: int
+    group: Any
+
+    @classmethod
+    def of(cls, weight: Any) -> Cut:
+        sizes = list(weight.shape)
+        if (split := split_dimension(weight)) is not None:
+            mesh: Any = tensor_mesh(weight)
+            sizes[split] = len(own_range(sizes[split], mesh.get_local_rank(), mesh.size()))
+        cuts = [
+            (index, getattr(weight.placements[index], "dim", None)) for index, x in enumerate(_axes(weight)) if x != TP
+        ]
+        index, dimension = next((cut for cut in cuts if cut[1] is not None), (cuts[-1][0], 0))
+        return cls(tuple(sizes), dimension or 0, weight.device_mesh.get_group(index))
+
+    def own_part(self, weight: Any, dtype: torch.dtype | None) -> torch.Tensor:
+        """With the cut dimension first, and as long as on the other ranks."""
+        piece = weight.to_local().detach().to(dtype if dtype and weight.is_floating_point() else weight.dtype)
+        piece, step = piece.transpose(0, self.dimension), -(-self.shape[self.dimension] // self.group.size())
+        if len(piece) < step:
+            piece = torch.cat([piece, piece.new_zeros(step - len(piece), *piece.shape[1:])])
+        return piece.contiguous()
+
+    def joined(self, every: torch.Tensor) -> torch.Tensor:
+        return every[: self.shape[self.dimension]].transpose(0, self.dimension)
 
 
 def _axes(weight: DTensor) -> tuple[str | None, ...]:

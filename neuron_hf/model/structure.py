@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
+from neuron_hf.model.recurrence import State
+
 # The packed layout asks these of a backbone.
 REQUESTS = {"use_cache": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True}
 
@@ -41,13 +43,18 @@ class Structure:
     layers: str  # this and the next are paths from the decoder
     tail: tuple[str, ...]  # what the last layer's output goes through, such as a norm
     classes: tuple[frozenset[type], ...]  # Transformers' own in each layer
-    attention: tuple[Attention, ...]
+    attention: tuple[Attention | None, ...]
+    states: tuple[State | None, ...]  # of the recurrent layers
     logits: Logits
     scales: dict[str, float]  # those that the model copies from its config when it is built
     placeholders: tuple[int, ...]  # tokens that stand for images or sound, which a composite model may treat apart
     router: Router | None
     positions: int | None  # how many there are, if they are rows of a table
     output_class: type  # of the base model
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [attention and attention.window for attention in self.attention]
 
     def groups(self, size: int) -> list[slice]:
         """Neighbouring layers that run as one program: about `size` of them, cut so that few groups differ."""

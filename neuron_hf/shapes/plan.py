@@ -70,7 +70,11 @@ class Plan:
         ways = dealing.ways(sizes, counts, lengths, self.sequences)
         needs = np.searchsorted([0, *lengths], dealing.row_sizes(ways, sizes, counts, self.sequences))
         best = np.array([0, *seconds, np.inf])[needs].sum(1).argmin()
-        rows = [Row(lengths[need - 1], np.flatnonzero(ways[best] == i).tolist()) for i, need in enumerate(needs[best]) if need]
+        rows = [
+            Row(lengths[need - 1], np.flatnonzero(ways[best] == i).tolist())
+            for i, need in enumerate(needs[best])
+            if need
+        ]
         return at_least(sorted(rows, reverse=True), self.least)
 
     def rows(self, length: int) -> tuple[int, int]:

@@ -17,7 +17,9 @@ def work_of(model: PreTrainedModel) -> Work:
     blocks: list[nn.Module] = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
     if not blocks:
         return QWEN3_0_6B
-    weights = weights_met((x for block in blocks for x in block.parameters()), getattr(config, "num_experts_per_tok", None))
+    weights = weights_met(
+        (x for block in blocks for x in block.parameters()), getattr(config, "num_experts_per_tok", None)
+    )
     heads, head_size = getattr(config, "num_attention_heads", None), getattr(config, "head_dim", None)
     width = heads * head_size if heads and head_size else getattr(config, "hidden_size", 0)
     return Work(

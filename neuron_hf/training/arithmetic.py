@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from neuron_hf.model.architecture import Architecture
+from neuron_hf.model.structure import Attention
 from neuron_hf.shapes.work import weights_met
 from neuron_hf.training.layout import PADDING
 from neuron_hf.training.passes import Pass
@@ -30,12 +31,15 @@ def note_layers(architecture: Architecture, passes: Sequence[Pass], depths: np.n
     seen = np.concatenate([depths.ravel()[x.placed.tokens[x.placed.tokens != PADDING]] for x in passes]) + 1
     slots, lengths = (np.array([getattr(x.shape, name) for x in passes]) for name in ("tokens", "length"))
     goes_back, codes = False, passes[0].rows.sequences * (passes[0].rows.sequences > 1)
-    for layer, attention, again in zip(architecture.layers, architecture.structure.attention, recomputed.T, strict=True):
+    for layer, attention, again in zip(
+        architecture.layers, architecture.structure.attention, recomputed.T, strict=True
+    ):
         weights = list(layer.parameters())
         trained = [weight for weight in weights if weight.requires_grad and torch.is_grad_enabled()]
         goes_back |= bool(trained)
         forward = 2 * weights_met(weights, chosen) / ranks
         a_token = forward * (1 + goes_back) + 2 * weights_met(trained, chosen) / ranks
+        attention = attention or Attention(None, 0, 0, 0, 0)
         heads, window = attention.heads / ranks, attention.window or lengths.max()
         needed = 2 * heads * (attention.key_size + attention.value_size) * np.minimum(seen, window).sum()
         spent = 4 * heads * (attention.key_size + codes) * slots * np.where(window < lengths, window, lengths / 2)

@@ -65,7 +65,7 @@ class Backbone:
         watch = partial(_watch_routers, architecture) if with_routers else lambda _: []
         routers: list[list[Tensor]] = [[] for _ in rows]
         for own in groups:
-            members, windows = architecture.layers[own], [each.window for each in architecture.structure.attention[own]]
+            members, windows = architecture.layers[own], architecture.structure.windows[own]
             seeds = [self._seeds(len(members)) if any(map(inspection.drops_out, members)) else None for _ in rows]
             group = Group(members, windows, watch, self._is_sharded, self.lease)
             outputs, recomputed = group.run(hiddens, [each[own] for each in calls], rows, seeds)
@@ -98,7 +98,9 @@ class Backbone:
         parts: dict[nn.Module, nn.Module] = {x: copies.Redirected(x, note, _never) for x in architecture.layers}
         for part in backbone.children():
             if part is table:
-                parts[part] = copies.Redirected(part, lambda _: embedded, lambda hook: not origins.serves_sharding(hook))
+                parts[part] = copies.Redirected(
+                    part, lambda _: embedded, lambda hook: not origins.serves_sharding(hook)
+                )
             elif part in architecture.tail:
                 parts[part] = copies.Redirected(part, lambda hidden: hidden, _never)
             elif isinstance(part, nn.Dropout) and inspection.drops_out(part):
@@ -129,7 +131,9 @@ class Backbone:
             seeds = self._seeds(len(pieces)) if inspection.drops_out(module) else [None] * len(pieces)
             if self._may_split:
                 prepare_sums(*module.parameters(), also_apart=True)
-            pieces = [_run_part(interfaces.bare_forward(module), module, *each) for each in zip(seeds, pieces, strict=True)]
+            pieces = [
+                _run_part(interfaces.bare_forward(module), module, *each) for each in zip(seeds, pieces, strict=True)
+            ]
         return [piece.flatten(0, 1) for piece in pieces]
 
 

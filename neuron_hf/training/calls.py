@@ -18,6 +18,7 @@ from neuron_hf.distributed import fsdp, host_group
 from neuron_hf.model import inspection, shards
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.precision import mixed_precision
+from neuron_hf.model.recurrence import CACHE_NAMES
 from neuron_hf.patching import overridden
 from neuron_hf.training import late_cache, mixing, own_forward
 from neuron_hf.training.deferred import deferred, device_tensors
@@ -236,7 +237,7 @@ def _restarts(positions: object) -> bool:
 def _may_cache(backbone: PreTrainedModel, arguments: Arguments) -> bool:
     """Whether stock would make a cache that the caller did not ask for."""
     is_recomputed = backbone.training and getattr(backbone, "gradient_checkpointing", False)
-    is_unsaid = all(arguments.get(name) is None for name in ("use_cache", *late_cache.NAMES))
+    is_unsaid = all(arguments.get(name) is None for name in ("use_cache", *CACHE_NAMES))
     return is_unsaid and not is_recomputed and bool(getattr(backbone.config.get_text_config(), "use_cache", False))
 
 

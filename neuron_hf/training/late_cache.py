@@ -11,8 +11,7 @@ from transformers import DynamicCache
 from transformers.utils import ModelOutput
 
 from neuron_hf.model import wrappers
-
-NAMES = ("cache", "past_key_values", "cache_params")
+from neuron_hf.model.recurrence import CACHE_NAMES
 
 
 class LateCache(DynamicCache):
@@ -33,7 +32,7 @@ def added(
     output: ModelOutput, model: nn.Module, forward: Callable[..., ModelOutput], args: Any, kwargs: Any
 ) -> ModelOutput:
     fields = [field.name for field in dataclasses.fields(output)]  # type: ignore[arg-type]
-    if (name := next((name for name in NAMES if name in fields), None)) is None:
+    if (name := next((name for name in CACHE_NAMES if name in fields), None)) is None:
         return output
     before, has_gradients = _state(model), torch.is_grad_enabled()
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))

@@ -38,7 +38,12 @@ class Group(NamedTuple):
         return work(list(hiddens), [list(each) for each in calls]), recomputed
 
     def _passes(
-        self, rows: Sequence[Rows], seeds: Sequence[Any], recomputed: list[bool], hiddens: list[Tensor], calls: list[Any]
+        self,
+        rows: Sequence[Rows],
+        seeds: Sequence[Any],
+        recomputed: list[bool],
+        hiddens: list[Tensor],
+        calls: list[Any],
     ) -> list[Outputs]:
         modules = [as_computed(layer, self.is_sharded) for layer in self.layers]
         routers = [table for module in modules for table in self.watch(module)]

@@ -64,9 +64,9 @@ class Placed(NamedTuple):
         """[slots] how many of the batch's tokens each stands for."""
         return np.bincount(self.slot_of[self.slot_of != PADDING], minlength=len(self.tokens))
 
-    def take(self, values: np.ndarray) -> np.ndarray:
+    def take(self, values: np.ndarray, spare: int = 0) -> np.ndarray:
         """[slots], from [batch, length]."""
-        return np.where(self.tokens == PADDING, 0, values.ravel()[self.tokens])
+        return np.where(self.tokens == PADDING, spare, values.ravel()[self.tokens])
 
 
 def find_sequences(mask: np.ndarray | None, positions: np.ndarray | None, shape: tuple[int, ...]) -> list[Span]:
@@ -121,7 +121,11 @@ def grow_trees(spans: Sequence[Span], keys: np.ndarray | None, limits: Limits) -
             continue
         tree, repeated = trees[-1] if trees else Tree(), min(shared, (limits.window or 1) - 1)
         size = tree.size + span.length - shared
-        fits = size <= limits.size and tree.sequences < limits.sequences and tree.repeated + repeated <= limits.spread * size
+        fits = (
+            size <= limits.size
+            and tree.sequences < limits.sequences
+            and tree.repeated + repeated <= limits.spread * size
+        )
         if not (fits and limits.is_causal and shared >= span.length * WORTH_SHARING):
             trees.append(tree := Tree())
             shared = repeated = 0

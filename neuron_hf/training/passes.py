@@ -42,14 +42,21 @@ class Dealer:
     _seen: set[Hashable] = field(default_factory=set)
 
     def passes(
-        self, sequences: Sequences, plan: Plan, variant: Hashable, caps_scores: bool, ranks: barriers.Ranks | None = None
+        self,
+        sequences: Sequences,
+        plan: Plan,
+        variant: Hashable,
+        caps_scores: bool,
+        ranks: barriers.Ranks | None = None,
     ) -> list[Pass]:
         """`variant` is all else that selects the layers' programs. With `ranks`, all of them must call."""
         longest = ranks.longest if ranks and ranks.in_lockstep else sequences.longest
         shapes = plan.usable(longest, sum(span.length for span in sequences.spans))
         top = shapes[-1].length
         window = max((window for window in sequences.windows if window and window < top), default=None)
-        limits = layout.Limits(min(plan.largest_tree or top, top), plan.sequences, window, plan.spread, sequences.is_causal)
+        limits = layout.Limits(
+            min(plan.largest_tree or top, top), plan.sequences, window, plan.spread, sequences.is_causal
+        )
         trees = layout.grow_trees(sequences.spans, sequences.keys, limits)
         rows = plan.deal(*(np.array([getattr(x, name) for x in trees], int) for name in ("size", "sequences")), shapes)
 
@@ -65,7 +72,9 @@ class Dealer:
 
         passes = []
         for shape, own in in_passes(rows, shapes):
-            placed = layout.place([[trees[index] for index in row.trees] for row in own], shape, sequences.batch, limits)
+            placed = layout.place(
+                [[trees[index] for index in row.trees] for row in own], shape, sequences.batch, limits
+            )
             passes.append(Pass(shape, placed, _rows(placed, sequences, plan.sequences, caps_scores)))
         return passes
 

@@ -171,7 +171,7 @@ class Scorer:
         self._check_range(ids[is_computed], positions[is_computed])
         keys = None if is_masked or is_noisy(architecture) else (positions.astype(np.int64) << 32) + ids
         unmasked = batch.attention_mask.expand(ids.shape).numpy() if is_masked else None  # type: ignore[union-attr]
-        sequences = Sequences(spans, ids.shape, keys, [x.window for x in architecture.structure.attention], unmasked)
+        sequences = Sequences(spans, ids.shape, keys, architecture.structure.windows, unmasked)
 
         if torch.is_grad_enabled():
             keeping.allow(self._room)
@@ -182,7 +182,9 @@ class Scorer:
         run = Backbone(architecture, passes, plan, is_sharded)
         if ranks is not None:
             run.lease.limit_to(ranks.memory)
-        layers_a_program = 1 if (root := fsdp.root_of(self.outermost) if is_sharded else None) else plan.layers_a_program
+        layers_a_program = (
+            1 if (root := fsdp.root_of(self.outermost) if is_sharded else None) else plan.layers_a_program
+        )
         left = fsdp.through(root, lambda: run.run(ids, positions, layers_a_program, with_routers))
         arithmetic.note_layers(architecture, passes, depths, run.recomputed)
 
@@ -193,7 +195,10 @@ class Scorer:
         def balancing_loss() -> torch.Tensor:
             if not left.router_logits:
                 return torch.zeros(())
-            top_k, counts = architecture.config.num_experts_per_tok, run.pieces.on_host([x.placed.uses for x in passes]).flatten()
+            top_k, counts = (
+                architecture.config.num_experts_per_tok,
+                run.pieces.on_host([x.placed.uses for x in passes]).flatten(),
+            )
             if len(left.hidden) == 1 and not plan.is_open:
                 return fetch([backbone.compiled_balancing_loss(*left.router_logits, top_k, upload(counts))])[0][0]
             return backbone.balancing_loss(torch.cat(fetch(left.router_logits), 1), top_k, counts)[0]
@@ -214,7 +219,7 @@ class Scorer:
             raise Unsupported("the mask or the positions are not as wide as the tokens")
         mask, positions = (None if x is None else x.expand(shape).numpy() for x in batch[1:])
         if needed is None and mask is not None:
-            window = min(layer.window or shape[1] for layer in self.architecture.structure.attention)
+            window = min(window or shape[1] for window in self.architecture.structure.windows)
             if self.architecture.prefers_eager and layout.has_blind_padding(mask, window):
                 raise Unsupported("in eager attention, padding that sees no token attends to every position")
             return [layout.Span(row, 0, shape[1]) for row in range(shape[0])]
@@ -233,6 +238,5 @@ class Scorer:
             )
         if (limit := self.architecture.structure.positions) and (positions >= limit).any():
             raise ValueError(
-                f"A sequence of {positions.max() + 1} tokens exceeds the model's {limit} positions. "
-                "Lower `max_length`."
+                f"A sequence of {positions.max() + 1} tokens exceeds the model's {limit} positions. Lower `max_length`."
             )

@@ -28,7 +28,8 @@ def clip(gradients: list[Tensor], max_norm: float) -> Tensor:
 def adam_state(weights: list[Tensor]) -> dict[Tensor, dict[str, Tensor]]:
     """As fused Adam makes it at its first step."""
     state = {
-        weight: {"step": weight.new_empty((), dtype=torch.float32)} | {name: torch.empty_like(weight) for name in MOMENTS}
+        weight: {"step": weight.new_empty((), dtype=torch.float32)}
+        | {name: torch.empty_like(weight) for name in MOMENTS}
         for weight in weights
     }
     torch._foreach_zero_([tensor for own in state.values() for tensor in own.values()])

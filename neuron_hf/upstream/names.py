@@ -80,12 +80,13 @@ _PATHS = [
     *_uses("transformers.trainer", "_tr_loss _train_batch_size", "fixed_path"),
     *_has(_trl("SFT"), "_prepare_dataset", "fixed_path"),
     *(x for kind in ("DPO", "KTO") for x in _has(_trl(kind), "_precompute_ref_logps", "fixed_path")),
-    *(x for kind in _GENERATING for x in _has(_trl(kind), "_generate _tokenize_prompts", "fixed_path")),
+    *(x for kind in _GENERATING for x in _has(_trl(kind), "_tokenize_prompts", "fixed_path")),
     *(
         x
         for kind in ("sft", "dpo", "kto", "reward")
         for x in _uses(f"trl.trainer.{kind}_trainer", "_tp_size", "sharded_loading")
     ),
+    *_has(_trl("GRPO"), "_tool_call_loop", "fixed_path"),
     *_has(_trl("Distillation"), "_get_last_hidden_state", "fixed_path"),
     *_has("trl.trainer.distillation_trainer", "_chunked_divergence_loss", "fused_head"),
     *_has("torch:_C", "_DisableTorchDispatch _autograd", "row_layout"),

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -42,19 +43,25 @@ def _generate(original: Callable[..., Any], model: PreTrainedModel, *args: objec
     from neuron_hf.generation.stepping import stepped
     from neuron_hf.model import shards
     from neuron_hf.model.inspection import Unsupported
+    from neuron_hf.training import mixing
 
     _, *names = inspect.signature(original).bind(model, *args, **kwargs).arguments
     arguments: dict[str, Any] = dict(zip(names, args, strict=False)) | kwargs
     inputs = (arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds", model.main_input_name))
     home = next((tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)), model.device)
-    options = stand_in = None
-    with modes.suspended():
+    options, stand_in, mode = None, None, mixing.current()
+    with modes.suspended(), ExitStack() as stack:
         try:
             engine, dtype = engine_for(model), mixed_precision(model)
-            arguments = _fetched(arguments, PROMPT_ARGUMENTS)
+            arguments, first_call = _fetched(arguments, PROMPT_ARGUMENTS), None
+            if decoder := engine.architecture.structure.decoder:
+                stack.enter_context(engine.gathered(dtype))
+                first_call = partial(stock_calls.first_call, original, engine.model, decoder, arguments, mode)
             try:
-                options = read_options(model, **arguments)
+                options = read_options(model, engine.architecture.position_axes, first_call, **arguments)
             except Unsupported:
+                if first_call and arguments.get("pixel_values") is not None:
+                    raise
                 engine.check_stepped(call := read_stepped(model, **arguments), dtype)
                 stand_in = stepped(model, engine, call, dtype)
         except Unsupported as unsupported:

@@ -59,5 +59,7 @@ def _step(original: Callable[..., object], wrapper: AcceleratedOptimizer, *args:
 
 
 def _are_plain(tensors: list[torch.Tensor]) -> bool:
-    kinds = {(type(tensor) in (torch.Tensor, torch.nn.Parameter), tensor.device.type, tensor.layout) for tensor in tensors}
+    kinds = {
+        (type(tensor) in (torch.Tensor, torch.nn.Parameter), tensor.device.type, tensor.layout) for tensor in tensors
+    }
     return kinds == {(True, DEVICE, torch.strided)}

@@ -94,11 +94,17 @@ class _InBlocks(torch.autograd.Function):
         query, first = query + nothing, first + nothing.int()[0, 0]
         seed = None if seed is None else seed + nothing.int().flatten()
         pull = (gradient.float() * output.float()).sum(3, keepdim=True)
-        of_queries, of_key, of_value = [], key.new_zeros((), dtype=torch.float32), key.new_zeros((), dtype=torch.float32)
+        of_queries, of_key, of_value = (
+            [],
+            key.new_zeros((), dtype=torch.float32),
+            key.new_zeros((), dtype=torch.float32),
+        )
         for queries, keys in rule.blocks(length):
             asked, pulled, place = query[:, :, queries], gradient[:, :, queries], (0, 0, keys.start, length - keys.stop)
             scores = rule.scores(asked, key[:, :, keys])
-            weights = torch.where(rule.visible(first, last, queries, keys), scores - log_sum[:, :, queries], -HUGE).exp()
+            weights = torch.where(
+                rule.visible(first, last, queries, keys), scores - log_sum[:, :, queries], -HUGE
+            ).exp()
             used = rule.dropped(weights, seed, queries)
             of_scores = used * _times(pulled, value[:, :, keys].mT) - weights * pull[:, :, queries]
             of_scores = of_scores * (1 - (scores / rule.softcap).square()) if rule.softcap else of_scores

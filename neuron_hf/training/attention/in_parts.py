@@ -54,7 +54,7 @@ def parts_of(length: int, window: int | None, is_causal: bool) -> tuple[Part, ..
         assert flash.length_for(length) == length
         return (Part(Runs(0, length), Runs(0, length), False),)
     tiles = round_up(length, MULTIPLE)
-    starts = sorted({0, tiles // 512 * 512, tiles // 256 * 256} - {tiles})
+    starts = sorted({0, (tiles + MULTIPLE) // 512 * 512} - {tiles, tiles + MULTIPLE})  # a rest of 384 is padded
     runs = [Runs(start, stop - start) for start, stop in zip(starts, [*starts[1:], length], strict=True)]
     return tuple(Part(queries, keys, keys is queries) for i, queries in enumerate(runs) for keys in runs[: i + 1])
 

@@ -77,9 +77,13 @@ class Rows(NamedTuple):
         is_one_call = window is None and flash.length_for(length) == length and rows * heads <= flash.ROWS_TIMES_HEADS
         if is_one_call and sinks is None and not self.hides_tokens:
             shares = key.size(1) != heads
-            return scaled_dot_product_attention(query, key, value, None, 0.0, self.is_causal, scale=scale, enable_gqa=shares)
+            return scaled_dot_product_attention(
+                query, key, value, None, 0.0, self.is_causal, scale=scale, enable_gqa=shares
+            )
         floor = -scale * _LARGE**2 / 2 if self.hides_tokens else None
-        return in_parts.attend(query, key, value, sinks, in_parts.parts_of(length, window, self.is_causal), scale, floor)
+        return in_parts.attend(
+            query, key, value, sinks, in_parts.parts_of(length, window, self.is_causal), scale, floor
+        )
 
 
 def _coded(query: Tensor, key: Tensor, first: Tensor, last: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -144,7 +144,9 @@ def _locate(chunk: Projection, local: torch.Tensor) -> tuple[torch.Tensor, torch
 
 
 @region("the LM head")
-def _forward_block(hidden: torch.Tensor, chunk: Projection, local: torch.Tensor, wanted: Wanted) -> tuple[torch.Tensor, torch.Tensor]:
+def _forward_block(
+    hidden: torch.Tensor, chunk: Projection, local: torch.Tensor, wanted: Wanted
+) -> tuple[torch.Tensor, torch.Tensor]:
     is_target, rows, here = _locate(chunk, local)
     raw_target = torch.where(here, chunk.raw_pairs(hidden, rows), 0.0)
     nothing = torch.zeros_like(raw_target)
@@ -163,7 +165,13 @@ def _forward_block(hidden: torch.Tensor, chunk: Projection, local: torch.Tensor,
 
 @region("the LM head's gradient")
 def _backward_block(
-    hidden: torch.Tensor, chunk: Projection, local: torch.Tensor, wanted: Wanted, product: torch.Tensor, factors: torch.Tensor, sums: Sums
+    hidden: torch.Tensor,
+    chunk: Projection,
+    local: torch.Tensor,
+    wanted: Wanted,
+    product: torch.Tensor,
+    factors: torch.Tensor,
+    sums: Sums,
 ) -> None:
     is_target, rows, here = _locate(chunk, local)
     of_target, level, slope, log_sum = factors[:, :, None].unbind(1)

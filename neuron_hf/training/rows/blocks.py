@@ -20,6 +20,7 @@ from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import send, upload
 from neuron_hf.model import copies, inspection, interfaces, noise, shards, wrappers
 from neuron_hf.model.inspection import Unsupported
+from neuron_hf.model.recurrence import State, is_recurrent
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.training import layers
 from neuron_hf.training.deferred import deferred, filled
@@ -42,7 +43,7 @@ Arguments = dict[str, object]
 
 class _Verdict(NamedTuple):
     implied: padding.Implied | None
-    state: segments.Shapes | None  # of a recurrent block that can run in segments
+    state: State | None  # of a recurrent block that can run in segments
 
 
 @dataclass
@@ -63,7 +64,7 @@ def call(
     hidden, arguments = _read(block, args, kwargs)
     routers = _captured_routers(block)
     implied, state = _checked(block, hidden.size(-1), arguments, shared.is_never_masked)
-    if state is None and _is_recurrent(block):
+    if state is None and is_recurrent(block):
         log.announce_once(f"{shards.own_class(block).__name__} is not compiled: it cannot go on from a carried state")
     if implied is not None:
         key = implied, hidden.size(1)
@@ -112,7 +113,7 @@ def _read(block: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> tupl
         raise Unsupported("it does not take rows of hidden states")
     if padding.MASK in names:
         arguments.setdefault(padding.MASK, None)
-    for name in _NOT_FOR_BLOCKS if _is_recurrent(block) else _NOT_FOR_BLOCKS | _BOUNDARIES:
+    for name in _NOT_FOR_BLOCKS if is_recurrent(block) else _NOT_FOR_BLOCKS | _BOUNDARIES:
         if name not in names:
             arguments.pop(name, None)
     for name, value in arguments.items():
@@ -122,10 +123,6 @@ def _read(block: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> tupl
             elif leaf is not None and not isinstance(leaf, bool | int | float | str):
                 raise Unsupported(f"it is given a {type(leaf).__name__}")
     return hidden, padding.each_tensor(arguments, lambda _, tensor: tensor if tensor.is_cpu else tensor.cpu())
-
-
-def _is_recurrent(block: nn.Module) -> bool:
-    return any(isinstance(part, nn.Conv1d) for part in block.modules())
 
 
 def _collected() -> dict[str, list[Tensor]]:
@@ -160,9 +157,7 @@ def _checked(block: nn.Module, width: int, arguments: Arguments, may_omit_mask: 
     if key not in _verdicts:
         try:
             implied = padding.check(block, width, arguments, may_omit_mask)
-            _verdicts[key] = _Verdict(
-                implied, segments.check(block, width, arguments) if _is_recurrent(block) else None
-            )
+            _verdicts[key] = _Verdict(implied, segments.check(block, width, arguments) if is_recurrent(block) else None)
         except Unsupported as reason:
             _verdicts[key] = Unsupported(*reason.args)
     if isinstance(verdict := _verdicts[key], Unsupported):
@@ -199,7 +194,7 @@ def _other_calls(arguments: Arguments, arrangements: list[Arrangement]) -> list[
 def _forward(
     block: GradientCheckpointingLayer,
     routers: dict[int, int],
-    state: segments.Shapes | None,
+    state: State | None,
     arrangement: Arrangement,
     other_calls: Callable[[], list[tuple[Arrangement, Arguments]]],
     pieces: tuple[Tensor, ...],
@@ -222,7 +217,7 @@ def _forward(
         if state is not None:
             output, length, logits = segments.run(forward, module, seed, hidden, rows, arguments, state, recorded)
         else:
-            runner = _rows_of if _is_recurrent(block) else _run_block  # a scan would be unrolled into the graph
+            runner = _rows_of if is_recurrent(block) else _run_block  # a scan would be unrolled into the graph
             output, length = runner(forward, module, seed, hidden, rows, arguments)
             logits = [table["logits"].flatten(end_dim=-2) for table in recorded]
         _tuple_lengths[type(module)] = length

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from neuron_hf import backend
-from neuron_hf.training.rows.segments import unit_lower_inverse
+from neuron_hf.model.recurrence import unit_lower_inverse
 from tests.training.rows.test_models import behind_the_boundary, make_batch, make_model, results
 
 
@@ -32,5 +32,5 @@ def test_rows_of_several_segments_match_stock_in_one_program_for_all_layers(fami
     torch.testing.assert_close((new_loss, new_logits), (loss, logits), atol=1e-3, rtol=1e-4)
     assert (new_gradients - gradients).norm() < 1e-4 * gradients.norm()
     assert not [message for message in messages if "op by op" in message]
-    segments = [program for program in backend.programs()[before:] if program.traced.startswith("_segment(")]
+    segments = [program for program in backend.programs()[before:] if program.traced.startswith("advance(")]
     assert len(segments) == 2  # forward and backward

@@ -34,7 +34,9 @@ class Phase(NamedTuple):
     batches: Plan | None = None  # of the trained model, its reference and its teachers
     rewards: Plan | None = None  # of reward models
     generated_rows: int = 0
-    longest_prompt: int = 0
+    prompts: Sequence[int] = ()  # the lengths of a sample, the longest last
+    copies: int = 1  # of each prompt in a round
+    has_images: bool = False
 
 
 def multiple_of(trainer: Trainer) -> int:
@@ -107,11 +109,6 @@ def cover(plan: Plan, needed: Plan) -> None:
         vars(plan).update(vars(needed))
 
 
-def _prompt_lengths(trainer: Trainer, datasets: list[Dataset]) -> np.ndarray:
-    found = np.concatenate([dataset_lengths.prompt_lengths(trainer, dataset) for dataset in datasets])
-    return found + max(lengths.of_images(dataset, trainer.processing_class)[0] for dataset in datasets)
-
-
 def _flattens(trainer: Trainer) -> bool:
     collator = trainer.data_collator
     return bool(getattr(collator, "padding_free", False) or getattr(collator, "return_position_ids", False))
@@ -163,13 +160,15 @@ def _phase(
         ]
         return Phase(_plan(trainer, kinds, run))
 
-    prompts = _prompt_lengths(trainer, datasets)
+    prompts = np.concatenate([dataset_lengths.prompt_lengths(trainer, dataset) for dataset in datasets])
+    image_tokens = max(lengths.of_images(dataset, trainer.processing_class)[0] for dataset in datasets)
+    prompts += image_tokens
     group = getattr(trainer, "num_generations" if training else "num_generations_eval", 1)
     # The rows of one round of generation are shuffled before they are dealt into batches.
     dealt = getattr(trainer.args, "steps_per_generation", trainer.args.gradient_accumulation_steps) if training else 1
     completion = _longest_completion(trainer)
     rollouts = Rollouts(prompts, size, group, math.gcd(size, group) if dealt == 1 else 1, completion)
-    rewards = []
+    rewards, has_tools = [], bool(getattr(trainer, "tools", None))
     if trl_trainers.reward_models(trainer):
         texts = np.ceil((prompts + completion) * REWARD_TEXT_GROWTH).astype(int)
         rewards = [Examples.of_columns([texts], np.array([1]), size * dealt, repeats=group)]
@@ -177,5 +176,7 @@ def _phase(
         _plan(trainer, rollouts.examples(shares), run) if is_foreseen else None,
         _plan(trainer, rewards, Run(run.work, batches // dealt, passes=1, trains=False)),
         size * dealt,
-        int(prompts.max(initial=1)) + (completion if getattr(trainer, "tools", None) else 0),
+        (np.sort(prompts) + completion * has_tools).tolist(),
+        1 if has_tools else math.gcd(size * dealt, group),
+        image_tokens > 0,
     )

@@ -26,10 +26,10 @@ from neuron_hf.trainer_patches.trainer.fixed import eligibility, evaluation, pla
 from neuron_hf.trainer_patches.trainer.fixed.boundary import TrainerBoundary
 from neuron_hf.trainer_patches.trainer.fixed.warm_up import warm_up
 from neuron_hf.training import calls, own_forward
+from neuron_hf.training.mixing import HOST
 
 Method = Callable[..., object]
 
-HOST = torch.device("cpu")
 _ATTRIBUTE = "_neuron_boundary"
 
 _drops_outputs: ContextVar[bool] = ContextVar("drops_outputs", default=False)
@@ -116,8 +116,9 @@ def _methods(boundary: TrainerBoundary) -> dict[str, Method]:
     for name in ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"):
         methods[name] = partial(_get_dataloader, boundary, getattr(trainer, name))
     if kind in trl_trainers.GENERATING and not trainer.args.use_vllm:
-        methods["_generate"] = partial(_generate_gathered, trainer, trainer._generate)
-        methods["_generate_single_turn"] = partial(_in_mixed_precision, trainer, trainer._generate_single_turn)
+        for name in ("_generate_single_turn", "_tool_call_loop", "rollout_func"):
+            if getattr(trainer, name, None):
+                methods[name] = partial(_generating, trainer, getattr(trainer, name), name == "_generate_single_turn")
     if kind == "distillation" and eligibility.foresight(trainer).training:
         methods["_get_last_hidden_state"] = partial(_completion_states, trainer._get_last_hidden_state)
     return methods
@@ -143,20 +144,16 @@ def _begin(boundary: TrainerBoundary, original: Method, *args: object, **kwargs:
     return original(*args, **kwargs)
 
 
-def _generate_gathered(trainer: Trainer, original: Method, *args: object, **kwargs: object) -> object:
-    """With tools, ranks call `generate` different numbers of times, so none of those calls may gather."""
+def _generating(trainer: Trainer, original: Method, autocasts: bool, *args: object, **kwargs: object) -> object:
+    """With tools, ranks call `generate` different numbers of times, so they must meet around all of those calls."""
     from neuron_hf.generation import engine_for
 
     with ExitStack() as stack:
         with suppress(Unsupported):  # `generate` then says why it is stock's
             if host_group.is_distributed():
                 stack.enter_context(engine_for(wrappers.core(trainer.model)).gathered())
-        return original(*args, **kwargs)
-
-
-def _in_mixed_precision(trainer: Trainer, original: Method, *args: object, **kwargs: object) -> object:
-    """Under PEFT, `generate` bypasses the forward that holds the autocast, and the cache would be in fp32."""
-    with trainer.accelerator.autocast():
+        if autocasts:  # under PEFT, `generate` bypasses the forward that holds the autocast
+            stack.enter_context(trainer.accelerator.autocast())
         return original(*args, **kwargs)
 
 

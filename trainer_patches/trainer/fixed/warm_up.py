@@ -51,7 +51,9 @@ def _jobs(boundary: TrainerBoundary, phase: Phase, training: bool) -> Iterator[J
         each = each[:1]  # its teachers run with it
     if plan := phase.batches:
         # The largest first: if memory is short, that shows before the others have been compiled.
-        yield from (partial(_run_pass, boundary, phase, [x.length], one, training) for x in plan.shapes[::-1] for one in each)
+        yield from (
+            partial(_run_pass, boundary, phase, [x.length], one, training) for x in plan.shapes[::-1] for one in each
+        )
         if training and len(plan.worst) > 1:
             yield partial(_try_the_worst_batch, boundary, phase, each[0])
     for model in trl_trainers.reward_models(trainer):
@@ -80,7 +82,10 @@ def _generation_jobs(boundary: TrainerBoundary) -> list[Job]:
         jobs = engine_for(model).prepare(
             trainer.generation_config,
             rows=max(phase.generated_rows for phase in phases),
-            longest_prompt=max(phase.longest_prompt for phase in phases),
+            longest_prompt=max(length for phase in phases for length in phase.prompts[-1:]),
+            prompts=boundary.training.prompts,
+            copies=boundary.training.copies,
+            with_images=boundary.training.has_images,
             dtype=torch.bfloat16 if trainer.args.bf16 else model.dtype,
             steps=trainer.state.max_steps,
         )
