@@ -112,8 +112,7 @@ class Meter(transformers.TrainerCallback):
         tokens = state.num_input_tokens_seen or self.trainer._total_train_tokens
         own = {"seconds": time.process_time(), "tokens": tokens, "slots": self.slots}
         if not eligibility.refusal(self.trainer):
-            names = arithmetic.MINIMUM, *arithmetic.EXCESS, arithmetic.TOKENS, arithmetic.SLOTS
-            own |= {name: arithmetic.totals[name] for name in names}
+            own |= arithmetic.so_far()
         self.marks.append(backend.counters()._asdict() | own | _flops_by_dtype(backend.programs()))
         control.should_training_stop |= state.global_step >= self.steps
 
@@ -132,7 +131,7 @@ def measure(workload: Workload) -> Figures:
     trainer.add_callback(meter)
     trainer.train()
     settled, last = meter.marks[SETTLING_STEPS - 1], meter.marks[-1]
-    a_step = {name: (last[name] - settled[name]) / (workload.steps - SETTLING_STEPS) for name in last}
+    a_step = {name: (last[name] - settled.get(name, 0)) / (workload.steps - SETTLING_STEPS) for name in last}
     nodes = sum(program.nodes for program in backend.programs())
     late = int(last["programs"] - settled["programs"])
     return Figures(backend.counters(), late, a_step, nodes, torch.neuron.max_memory_allocated())

@@ -50,7 +50,7 @@ def read(arguments: dict[str, Any], mask: torch.Tensor, axes: int, has_ids: bool
 
     def of_row(row: int) -> Embedded:
         own = values[row, mask[row] != 0].detach(), positions[:, row, mask[row] != 0]
-        key = tuple(xxhash.xxh3_128_intdigest(x.contiguous().view(torch.uint8).numpy()) for x in own)
+        key = tuple(xxhash.xxh3_128_intdigest(x.contiguous().view(torch.uint8).numpy().data) for x in own)
         return distinct.setdefault(key, Embedded(*own, has_ids))
 
     return [of_row(row) for row in range(len(mask))]

@@ -48,10 +48,8 @@ class Gathered:
         given = {}
         if any(sizes) and (architecture.tp_size == 1 or sum(sizes) > WHOLE_SHARE * memory):
             most = min(LAYERS_A_LAUNCH, len(layers) // 3, int(_GROUP_SHARE * memory) // max(sizes))
-            self.groups, self._ranks = (
-                architecture.structure.groups(max(1, most)),
-                shards.Cut.of(max(cut, key=len)[0]).group,
-            )
+            self.groups = architecture.structure.groups(max(1, most))
+            self._ranks = shards.Cut.of(max(cut, key=len)[0]).group
         for group in self.groups or ():
             by_dtype: dict[torch.dtype, list[tuple[torch.Tensor, _Place]]] = {}
             for index, weight in enumerate(weight for own in cut[group] for weight in own):

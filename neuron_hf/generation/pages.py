@@ -140,10 +140,8 @@ class Pages:
             prompt, place, position = row.prompt, row.prompt.readers.index(slot), positions[slot] or 0
             shared, (firsts, pages) = np.array(prompt.pages[window], int), np.array(row.pages[window]).T
             readers[shared, place], own[pages, 0], own[pages, 1] = slot, slot, firsts
-            spans[shared, 0], spans[shared, 1] = (
-                prompt.start(window) + plan.prompt_page * np.arange(len(shared)),
-                prompt.length,
-            )
+            spans[shared, 0] = prompt.start(window) + plan.prompt_page * np.arange(len(shared))
+            spans[shared, 1] = prompt.length
             results = np.concatenate([shared * plan.readers + place, prompt_pages * plan.readers + pages])
             partials[slot, : len(results)] = results
             current = (position - firsts[0]) // plan.own_page

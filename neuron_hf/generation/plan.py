@@ -94,20 +94,14 @@ def with_headroom(size: int) -> int:
 
 def _plan_for(slots: int, need: Need, rounds: int) -> Plan:
     readers = max(count for count in range(1, min(MOST_READERS, slots) + 1) if need.readers % count == 0)
-    longest, new_tokens = (
-        round_up(need.longest_prompt, _page_for(need.longest_prompt)),
-        round_up(need.new_tokens, BURST),
-    )
+    longest = round_up(need.longest_prompt, _page_for(need.longest_prompt))
+    new_tokens = round_up(need.new_tokens, BURST)
     steps, groups = rounds * need.new_tokens, -(-slots // readers)
     pages, most = np.ceil(np.array(need.prompts) / _page_for(longest)), -(-longest // _page_for(longest))
     # A round whose prompts are far longer than usual keeps some of them waiting.
     likely = math.ceil(groups * pages.mean() + 3 * math.sqrt(groups) * pages.std())
     full = slots * -(-new_tokens // _page_for(new_tokens))
-    halvings = [
-        count
-        for count in range(_count(steps, _STEPS_FOR_ANOTHER_LEVEL))
-        if not count or new_tokens >> count >= MULTIPLE
-    ]
+    halvings = [i for i in range(_count(steps, _STEPS_FOR_ANOTHER_LEVEL)) if not i or new_tokens >> i >= MULTIPLE]
     has_tail = new_tokens >= 64 and slots >= 8
     widths = {-(-slots >> count) for count in range(_count(steps, _STEPS_FOR_ANOTHER_WIDTH) if has_tail else 1)}
     top = flash.length_for(max(longest, min(1024, groups * int(np.mean(need.prompts)))))

@@ -61,7 +61,7 @@ def table_row(request: Request | None) -> list[int]:
 def begin_prefill(
     forward: Forward, stem: nn.Module, seed: Seed, tokens: torch.Tensor, embedded: torch.Tensor | None
 ) -> Entry:
-    """`tokens` has a row of ids, one that says which of them are `embedded` already, and one for each axis of position."""
+    """`tokens` has a row of ids, one that marks those that are `embedded` already, and one for each position axis."""
     positions = tokens[2:] if len(tokens) == 3 else tokens[2:, None]
     return _enter(forward, stem, seed, tokens[:1], positions, embedded, tokens[1:2] != 0)
 

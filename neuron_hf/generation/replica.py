@@ -1,5 +1,7 @@
 """The model as one round of generation sees it: copies of its modules, with matrices cast once for the round."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
@@ -22,7 +24,7 @@ class Replica:
         self.head_sets_its_dtype = "forward" in vars(self.head)  # TRL's fp32 head
         replacements: dict[nn.Module, nn.Module] = {layer: _Tap() for layer in architecture.layers}
         replacements |= {part: nn.Identity() for part in architecture.tail}
-        self.stem: PreTrainedModel = self._copy(architecture.backbone, replacements)
+        self.stem: Any = self._copy(architecture.backbone, replacements)
         vars(self.stem)["neuron_embedding"] = self.stem.get_input_embeddings()  # Dynamo cannot trace that search
         if dtype is not None:
             for part in self.layers if self.head_sets_its_dtype else (*self.layers, self.head):

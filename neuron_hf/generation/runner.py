@@ -163,7 +163,7 @@ class Runner:
     def _begin_burst(self, slots: Slots, level: int) -> tuple[torch.Tensor, functools.partial]:
         self.load(slots)
         self.mark_seen(slots)
-        positions = [request and request.position for request in slots]
+        positions = [request.position if request else None for request in slots]
         page_maps = {window: self.pages.page_map(window, positions, level) for window in self.pages.windows}
         page_maps = pytree.tree_map(lambda values: upload(torch.from_numpy(values)), page_maps)
         embedded = None
@@ -173,9 +173,8 @@ class Runner:
                 if request and request.embedded:
                     embedded[slot] = request.embedded.values[-1]
         rows = [programs.table_row(request) for request in slots]
-        return upload(torch.tensor(rows)), functools.partial(
-            self._step, page_maps, embedded if embedded is None else upload(embedded)
-        )
+        embedded = None if embedded is None else upload(embedded)
+        return upload(torch.tensor(rows)), functools.partial(self._step, page_maps, embedded)
 
     def _step(
         self, page_maps: dict, embedded: torch.Tensor | None, table: torch.Tensor
@@ -215,10 +214,8 @@ class Runner:
     def mark_seen(self, slots: Slots) -> None:
         for slot, request in enumerate(slots):
             if self._seen is not None and request and self._seen_by.get(slot) is not request:
-                seen, has_ids = (
-                    torch.zeros(self._seen.size(1), dtype=torch.bool),
-                    not request.embedded or request.embedded.has_ids,
-                )
+                seen = torch.zeros(self._seen.size(1), dtype=torch.bool)
+                has_ids = not request.embedded or request.embedded.has_ids
                 seen[list(request.text if has_ids else request.tokens)] = True
                 self._seen[slot].copy_(upload(seen))
                 self._seen_by[slot] = request

@@ -100,7 +100,7 @@ def packed(
         # Rounding may break a router's tie for one token. A fault of the layout shows in many.
         if not agree(ours, stock, base, outliers=1):  # type: ignore[arg-type]
             raise Unsupported(f"{name} depends on where a token lies")
-    carried = {i: _carried(layers[i], arguments, *states[i : i + 2], sample) for i, arguments in recurrent.items()}
+    carried = {i: _carried(layers[i], given, states[i], states[i + 1], sample) for i, given in recurrent.items()}
     return tuple(map(carried.get, range(len(layers))))
 
 

@@ -1,11 +1,13 @@
 """A run's figures: those that go into the trainer's logs, and the few lines with which it ends."""
 
 import time
+from collections import Counter
 from typing import NamedTuple
 
 from neuron_hf import backend
 from neuron_hf.backend import aws
 from neuron_hf.shapes.cost_model import CHIPS
+from neuron_hf.training import arithmetic
 
 SETTLING_STEPS = 2  # the optimizer compiles in the first, and DDP rebuilds its buckets in the second
 PREFIX = "neuron/"
@@ -30,24 +32,27 @@ class Summary:
         self._pace = self._logged_pace = Pace()
         self._settled: backend.Counters | None = None
         self._excused = 0
+        self._arithmetic: Counter[str] = Counter()
         self.resume()
 
     def resume(self) -> None:
         """What has happened since the last step is no part of the next."""
         self._since = time.perf_counter(), backend.counters().syncs or 0
+        self._arithmetic_before = arithmetic.so_far()
 
     def excuse(self, programs: int) -> None:
         """They are not late: an evaluation that could not be foreseen has run for the first time."""
         self._excused += programs if self._settled else 0
 
     def end_step(self, tokens_so_far: int) -> None:
-        seconds, syncs = self._since
+        (seconds, syncs), before = self._since, self._arithmetic_before
         self.resume()
         self._steps += 1
         if self._steps == SETTLING_STEPS:
             self._settled = backend.counters()
         elif self._steps > SETTLING_STEPS:
             self._syncs += self._since[1] - syncs
+            self._arithmetic.update({name: total - before[name] for name, total in self._arithmetic_before.items()})
             tokens = self._pace.tokens + tokens_so_far - self._tokens_before
             self._pace = Pace(tokens, self._pace.seconds + self._since[0] - seconds)
         self._tokens_before = tokens_so_far
@@ -88,6 +93,9 @@ class Summary:
             rows["tokens a second"] = f"{rate:,.0f}{_OF_THIS_CPU if device.emulated else ''}"
             if not device.emulated and (mfu := self._mfu(rate)) is not None:
                 rows["MFU"] = f"{mfu:.1%} of {self._peak_flops() / 1e12:,.1f} TFLOPS, the bf16 peak of the run's cores"
+        if excess := arithmetic.over_the_minimum(self._arithmetic):
+            parts = ", ".join(f"{name} {share:.2f}" for name, share in excess.items() if round(share, 2))
+            rows["FLOPs"] = f"{1 + sum(excess.values()):.2f} times the minimum" + f" ({parts})" * bool(parts)
         if end.programs is None:
             rows["programs"] = None
         lines = [

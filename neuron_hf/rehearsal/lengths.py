@@ -14,9 +14,9 @@ from neuron_hf.model import wrappers
 from neuron_hf.patching import wrap
 from neuron_hf.shapes import lengths
 from neuron_hf.shapes.plan import Plan
-from neuron_hf.shapes.shape import Shape
 from neuron_hf.trainer_patches.trainer import trl_trainers
 from neuron_hf.trainer_patches.trainer.fixed import eligibility
+from neuron_hf.training import arithmetic
 from neuron_hf.training.boundary import text_models
 from neuron_hf.training.calls import Calls
 from neuron_hf.training.layout import PADDING
@@ -38,10 +38,9 @@ class LengthWatch:
         self.step: int | None = None  # while one is under way
         self._batches: list[dict[str, int]] = []
         self._lengths: list[int] = []
-        self._shapes_run: set[Shape] = set()  # after the first step
+        self._most_slots = 0  # of a call after the first step
         if self.path == "fixed":
             wrap(Scorer, "hidden", self._hidden, ExitStack())
-            wrap(Plan, "choose", self._choose, ExitStack())
             wrap(Calls, "_own_forward", self._own_forward, ExitStack())
         elif isinstance(backbone := getattr(wrappers.core(trainer.model), "base_model", None), torch.nn.Module):
             backbone.register_forward_pre_hook(self._see_inputs, with_kwargs=True)
@@ -49,7 +48,7 @@ class LengthWatch:
     def result(self) -> dict[str, Any]:
         plan, trainer = self._plan(), self._trainer
         shapes = plan.shapes if plan else []
-        rows = sorted({tier.length for shape in shapes for tier in shape.tiers})
+        rows = [shape.length for shape in shapes]
         generates = trl_trainers.kind_of(trainer) in trl_trainers.GENERATING
         surveyed = np.zeros(0, int) if generates else lengths.of_rows(trainer.train_dataset, None, None)
         found = surveyed.clip(max=getattr(trainer.args, "max_length", None) or 2**31)
@@ -69,10 +68,10 @@ class LengthWatch:
         }
 
     def missed_the_largest(self) -> bool:
-        """Whether no step ran the largest shape of the warm-up once the optimizer had its state."""
+        """Whether no step ran a batch as large as the warm-up's once the optimizer had its state."""
         boundary = vars(self._trainer).get("_neuron_boundary")
         plan = boundary.training.batches if boundary else None
-        return plan is not None and bool(plan.shapes) and plan.shapes[-1] not in self._shapes_run
+        return plan is not None and sum(plan.worst) > self._most_slots
 
     def _plan(self) -> Plan | None:
         boundary = vars(self._trainer).get("_neuron_boundary")
@@ -86,19 +85,16 @@ class LengthWatch:
         self._batches.append({"step": self.step, "tokens": int(tokens), "slots": int(slots)})
         self._lengths += lengths
 
-    def _choose(self, original: Callable[..., Shape], plan: Plan, tokens: int, lengths: Sequence[int]) -> Shape:
-        shape = original(plan, tokens, lengths)
-        self._shapes_run |= {shape} if (self.step or 0) > 1 and torch.is_grad_enabled() else set()
-        return shape
-
     def _hidden(
         self, original: Callable[..., Hidden], scorer: Scorer, batch: Batch, *args: Any, **kwargs: Any
     ) -> Hidden:
+        before = arithmetic.totals[arithmetic.SLOTS]
         hidden = original(scorer, batch, *args, **kwargs)
         if self._is_training(scorer.model):
             is_real = hidden.slot_of != PADDING
             is_real = is_real if batch.attention_mask is None else is_real & (batch.attention_mask != 0)
-            slots = sum(map(len, hidden.pieces))
+            slots = arithmetic.totals[arithmetic.SLOTS] - before
+            self._most_slots = max(self._most_slots, slots if (self.step or 0) > 1 else 0)
             self._record(len(hidden.slot_of[is_real].unique()), slots, [n for n in is_real.sum(1).tolist() if n])
         return hidden
 

@@ -76,7 +76,7 @@ def verdict(report: Report) -> tuple[bool, str]:
     if memory["ran_out_in"]:
         fit = f"It does not fit: the core ran out of memory ({memory['ran_out_in']})"
     else:
-        fit = "It fits" if memory["fits"] else "These steps fit, but a batch of the largest planned shape would not"
+        fit = "It fits" if memory["fits"] else "These steps fit, but the largest batch that the data allows would not"
     if late:
         fit += f", {'but' if memory['fits'] else 'and'} {counted(late, 'program')} compiled late"
     elif late == 0 and memory["fits"]:

@@ -104,7 +104,7 @@ def make_plan(kinds: Sequence[Examples], run: Run, multiple: int = MULTIPLE) -> 
         labels.append(rng.choice(kind.labels, (SIMULATED_BATCHES, kind.a_batch)).sum(1))
     grid = _grid(longest, most, multiple)
     examples = [example for batch in batches for example in batch]
-    own = np.mean([length - example.shared for example in examples for length in example.lengths])
+    own = float(np.mean([length - example.shared for example in examples for length in example.lengths]))
     wanted = min(most, 2 * max(longest, 1024) / max(own, 1))
     sequences = next((count for count in SEQUENCES_A_ROW if count >= wanted), SEQUENCES_A_ROW[-1])
 

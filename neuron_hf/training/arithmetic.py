@@ -5,11 +5,12 @@ applies the head at labelled positions only. A multiply-add is two FLOPs.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
+from neuron_hf import backend
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.structure import Attention
 from neuron_hf.shapes.work import weights_met
@@ -20,6 +21,7 @@ MINIMUM = "minimum"
 EXCESS = PADDED, ATTENTION, RECOMPUTED, HEAD = "padding", "attention", "recomputation", "head"
 GENERATION = "generation"  # all that the device counted in it, which has no part in the minimum
 UNPACKED = "unpacked calls"  # for which no minimum is known
+COUNTED = "counted"  # the device's own total, where it keeps one
 TOKENS, SLOTS = "tokens", "slots"
 
 totals: Counter[str] = Counter()
@@ -57,10 +59,15 @@ def note_head(weights: int, positions: int, slots: int, needed: int, spent: floa
     totals[HEAD] += int(2 * weights * (slots * spent - positions * needed))
 
 
-def over_the_minimum(since: Counter[str], counted: int | None) -> dict[str, float]:
-    """As shares of the minimum. `counted` is the device's own total, where it keeps one. Empty if nothing is known."""
-    spent = {name: totals[name] - since[name] for name in (MINIMUM, *EXCESS, GENERATION, UNPACKED)}
-    if spent[UNPACKED] or not spent[MINIMUM]:
+def so_far() -> Counter[str]:
+    return Counter({**totals, COUNTED: backend.counters().flops or 0})
+
+
+def over_the_minimum(spent: Mapping[str, float]) -> dict[str, float]:
+    """As shares of the minimum, for the difference between two results of `so_far`. Empty if nothing is known."""
+    if spent.get(UNPACKED) or not spent.get(MINIMUM):
         return {}
-    other = {} if counted is None else {"other": counted - sum(spent.values())}
-    return {name: flops / spent[MINIMUM] for name, flops in ({x: spent[x] for x in EXCESS} | other).items()}
+    excess = {name: spent.get(name, 0) for name in EXCESS}
+    if spent.get(COUNTED):
+        excess["other"] = spent[COUNTED] - spent[MINIMUM] - spent.get(GENERATION, 0) - sum(excess.values())
+    return {name: flops / spent[MINIMUM] for name, flops in excess.items()}

@@ -16,7 +16,7 @@ from neuron_hf.backend.transfer import upload
 from neuron_hf.hardware import TOPK_LIMIT
 from neuron_hf.model import copies, inspection, interfaces, noise, origins, shards
 from neuron_hf.model.architecture import Architecture
-from neuron_hf.model.structure import REQUESTS
+from neuron_hf.model.structure import REQUESTS, Router
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.training import keeping, layers
 from neuron_hf.training.layers import Call, Group
@@ -62,7 +62,7 @@ class Backbone:
         del embedded, entries
         groups, rows = architecture.structure.groups(layers_a_program), [each.rows for each in self._passes]
         self.lease.hold((len(groups) + 2) * sum(hidden.nbytes for hidden in hiddens))
-        watch = partial(_watch_routers, architecture) if with_routers else lambda _: []
+        watch = partial(_watch_routers, architecture.structure.router if with_routers else None)
         routers: list[list[Tensor]] = [[] for _ in rows]
         for own in groups:
             members, windows = architecture.layers[own], architecture.structure.windows[own]
@@ -141,10 +141,8 @@ def _never(hook: Callable[..., object]) -> bool:
     return False
 
 
-def _watch_routers(architecture: Architecture, layer: nn.Module) -> list[layers.Recorded]:
-    router = architecture.structure.router
-    assert router is not None
-    return [layers.watch_router(part, router.output) for part in layer.modules() if isinstance(part, router.cls)]
+def _watch_routers(router: Router | None, layer: nn.Module) -> list[layers.Recorded]:
+    return [layers.watch_router(x, router.output) for x in layer.modules() if router and isinstance(x, router.cls)]
 
 
 class _Together(torch.autograd.Function):

@@ -20,7 +20,7 @@ from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.precision import mixed_precision
 from neuron_hf.model.recurrence import CACHE_NAMES
 from neuron_hf.patching import overridden
-from neuron_hf.training import late_cache, mixing, own_forward
+from neuron_hf.training import arithmetic, late_cache, mixing, own_forward
 from neuron_hf.training.deferred import deferred, device_tensors
 from neuron_hf.training.deferred.head import keep_heads
 from neuron_hf.training.head.split import Split
@@ -140,6 +140,7 @@ class Calls:
                     )
                     return through(self._root(), partial(self._as_it_is, forward, args, kwargs, True))
                 self._announce(f"use the row layout: {reason}")
+                arithmetic.totals[arithmetic.UNPACKED] += 1
                 ready = None
             return self._own_forward(mode, module, forward, ready, args, kwargs)
 

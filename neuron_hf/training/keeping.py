@@ -1,4 +1,4 @@
-"""What a forward pass may keep for its backward pass. Checkpointing changes no result, so only the rest is recomputed."""
+"""What a forward pass may keep for its backward pass. Checkpointing changes no result, so only the rest runs again."""
 
 import weakref
 from collections.abc import Callable, Iterable

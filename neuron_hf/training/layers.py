@@ -51,7 +51,8 @@ class Group(NamedTuple):
         tables = [part._parameters for module in modules for part in module.modules()]
         weights = [(table, name, x) for table in tables for name, x in table.items() if x is not None]
         trained = [entry for entry in weights if entry[2].requires_grad and torch.is_grad_enabled()]
-        rest, outputs = [weight for _, _, weight in trained], []
+        rest: Sequence[Tensor] = [weight for _, _, weight in trained]
+        outputs = []
 
         def run(own: Sequence[Tensor], index: int, hidden: Tensor) -> Outputs:
             for (table, name, _), weight in zip(trained, own, strict=True):
@@ -67,8 +68,8 @@ class Group(NamedTuple):
                 hidden = hidden.detach().requires_grad_(bool(trained))
             is_recomputed = is_checkpointed(self.layers[0], hidden)
             if is_recomputed and self.lease.takes(0, beside=1):
-                kind = *self.windows, *((x.shape, x.dtype, x.requires_grad) for _, _, x in weights), hidden.shape
-                kind += (hidden.dtype, torch.is_autocast_enabled(hidden.device.type), seeds[index] is None)
+                modes = torch.is_autocast_enabled(hidden.device.type), seeds[index] is None, *self.windows
+                kind = modes, hidden.shape, hidden.dtype, *((x.shape, x.dtype, x.requires_grad) for _, _, x in weights)
                 if kind not in _saved_bytes:
                     given = pytree.tree_leaves([hidden, calls[index], [x for _, _, x in weights]])
                     _saved_bytes[kind] = keeping.saved_by(partial(this, hidden), filter(torch.is_tensor, given))

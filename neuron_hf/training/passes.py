@@ -58,7 +58,8 @@ class Dealer:
             min(plan.largest_tree or top, top), plan.sequences, window, plan.spread, sequences.is_causal
         )
         trees = layout.grow_trees(sequences.spans, sequences.keys, limits)
-        rows = plan.deal(*(np.array([getattr(x, name) for x in trees], int) for name in ("size", "sequences")), shapes)
+        sizes, counts = np.array([(tree.size, tree.sequences) for tree in trees], int).reshape(-1, 2).T
+        rows = plan.deal(sizes, counts, shapes)
 
         variant = variant, sequences.unmasked is None, max(plan.piece, shapes[-1].tokens)
         if variant not in self._seen and torch.is_grad_enabled() and (plan.is_open or len(plan.worst) > 1):

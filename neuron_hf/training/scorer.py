@@ -182,9 +182,8 @@ class Scorer:
         run = Backbone(architecture, passes, plan, is_sharded)
         if ranks is not None:
             run.lease.limit_to(ranks.memory)
-        layers_a_program = (
-            1 if (root := fsdp.root_of(self.outermost) if is_sharded else None) else plan.layers_a_program
-        )
+        root = fsdp.root_of(self.outermost) if is_sharded else None
+        layers_a_program = 1 if root else plan.layers_a_program
         left = fsdp.through(root, lambda: run.run(ids, positions, layers_a_program, with_routers))
         arithmetic.note_layers(architecture, passes, depths, run.recomputed)
 
@@ -195,12 +194,10 @@ class Scorer:
         def balancing_loss() -> torch.Tensor:
             if not left.router_logits:
                 return torch.zeros(())
-            top_k, counts = (
-                architecture.config.num_experts_per_tok,
-                run.pieces.on_host([x.placed.uses for x in passes]).flatten(),
-            )
+            top_k = architecture.config.num_experts_per_tok
+            counts = run.pieces.on_host([each.placed.uses for each in passes]).flatten()
             if len(left.hidden) == 1 and not plan.is_open:
-                return fetch([backbone.compiled_balancing_loss(*left.router_logits, top_k, upload(counts))])[0][0]
+                return fetch([backbone.compiled_balancing_loss(left.router_logits[0], top_k, upload(counts))])[0][0]
             return backbone.balancing_loss(torch.cat(fetch(left.router_logits), 1), top_k, counts)[0]
 
         routers = list(zip(*(piece.unbind() for piece in left.router_logits), strict=True))

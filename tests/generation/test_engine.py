@@ -52,7 +52,7 @@ def test_a_round_stays_within_its_budget(policy):
     assert spent.transferred_bytes <= 16 * 1024
 
 
-def test_a_token_costs_two_launches_more_than_the_layers(policy):
+def test_a_token_costs_three_launches(policy):
     short, long = (
         cost(
             lambda n=n: policy.generate(
@@ -62,7 +62,7 @@ def test_a_token_costs_two_launches_more_than_the_layers(policy):
         for n in (16, 80)
     )
     assert long.syncs - short.syncs == 64 // 16
-    assert long.launches - short.launches <= 64 * (LAYERS + 2) + 2 * 64 // 16
+    assert long.launches - short.launches <= 64 * 3 + 2 * 64 // 16
 
 
 def test_new_rows_lengths_weights_and_temperatures_compile_nothing(policy):
@@ -75,14 +75,14 @@ def test_new_rows_lengths_weights_and_temperatures_compile_nothing(policy):
     assert dynamo["stats"]["unique_graphs"] == traces
 
 
-def test_dynamo_traces_no_more_for_28_layers_than_for_4():
+def test_dynamo_traces_no_more_for_32_layers_than_for_4():
     def traces(layers, width):  # a width of its own keeps a model from finding another's programs
         before = dynamo["stats"]["unique_graphs"]
         model = on_device(tiny.make_model(layers=layers, hidden_size=width))
         prepared(model, sampling_config(), rows=2, longest_prompt=9, dtype=torch.bfloat16)
         return dynamo["stats"]["unique_graphs"] - before
 
-    assert traces(28, width=16) <= traces(4, width=24) <= 8
+    assert traces(32, width=16) <= traces(4, width=24) <= 8
 
 
 def test_a_groups_prompt_is_prefilled_once(policy):
@@ -101,7 +101,7 @@ def test_the_loop_ends_soon_after_the_last_row(policy):
 
 def test_the_cache_is_in_the_compute_dtype_and_is_released(policy):
     plan, config = engine_for(policy).plan, policy.config
-    cache = 2 * LAYERS * (plan.slots + 1) * config.num_key_value_heads * plan.capacity * config.head_dim * 2
+    cache = 2 * LAYERS * plan.cached_tokens(None) * config.num_key_value_heads * config.head_dim * 2
     gc.collect()
     resting = torch.neuron.memory_allocated()
     during = []
@@ -139,7 +139,7 @@ def test_a_long_prompt_compiles_nothing_and_a_longer_one_is_announced(announceme
     assert announcements == []
     for length in (3100, 4000):
         model.generate(**batch(prompts(length)), generation_config=config)
-    assert announcements == ["compiling generation for 2 slots, contexts of 2048, 4096 tokens"]
+    assert announcements == ["compiling generation for 2 slots, prompts of 4096 tokens and 128 new ones"]
 
 
 def test_refilled_and_narrowed_slots_give_stocks_tokens():

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from neuron_hf.generation import engine_for
-from tests.generation.common import batch, on_device, pair, prompts
+from tests.generation.common import batch, cost, on_device, pair, prompts
 from tests.support import processes, releases, tiny
+from tests.training.rows.test_models import make_model
 
 # Absolute positions; soft-caps and windows; sinks and experts.
 QUICK = {"gpt2", "gemma2", "gpt_oss"}
@@ -70,8 +71,25 @@ def test_prompts_at_the_edge_of_a_chunk(models, length):
 
 
 def test_a_completion_may_fill_the_cache(models):
-    assert_same(*models, batch(prompts(237, 3)), max_new_tokens=19, eos_token_id=None)
-    assert engine_for(models[1]).plan.capacity == 256
+    plan = engine_for(models[1]).plan
+    assert_same(*models, batch(prompts(plan.longest_prompt, 3)), max_new_tokens=plan.new_tokens, eos_token_id=None)
+    assert engine_for(models[1]).plan == plan
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", *(pytest.param(x, marks=pytest.mark.full) for x in ("lfm2", "mamba2", "qwen3_next"))]
+)
+def test_a_hybrid_matches_stock(family):
+    stock = make_model(family, initializer_range=0.2)
+    model, rows = on_device(stock), prompts(1, 5, 140, 30)
+    assert_same(stock, model, batch([*rows, rows[2]]), max_new_tokens=20)
+    assert cost(lambda: assert_same(stock, model, batch(prompts(130, 77)), max_new_tokens=9)).programs == 0
+
+
+def test_embeddings_stand_for_their_tokens(models):
+    inputs = batch(prompts(30, 4, 1))
+    inputs["inputs_embeds"] = models[0].get_input_embeddings()(inputs.pop("input_ids")).detach()
+    assert_same(*models, inputs, max_new_tokens=20)
 
 
 @pytest.mark.parametrize(

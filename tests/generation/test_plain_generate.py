@@ -183,7 +183,7 @@ def prompt_tuned():
     ("make", "named"),
     [
         (prompt_tuned, "prompt tuning"),
-        (lambda: tiny.make_model("lfm2"), "conv"),
+        (lambda: tiny.make_model("bloom"), "attention"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
@@ -213,7 +213,7 @@ def test_a_vast_token_limit_takes_cache_only_as_the_text_grows(monkeypatch):
     stock, model = pair()
     inputs = batch(prompts(90, 3, 70))
     model.generate(**inputs, max_new_tokens=30000, eos_token_id=list(range(100)))
-    assert engine_for(model).plan.capacity == 128
-    options = {"max_new_tokens": 100, "eos_token_id": None}
+    assert engine_for(model).plan.new_tokens == 128
+    options = {"max_new_tokens": 150, "eos_token_id": None}
     assert model.generate(**inputs, **options).tolist() == stock.generate(**inputs, **options).tolist()
-    assert engine_for(model).plan.capacity == 256
+    assert engine_for(model).plan.longest_prompt == 256

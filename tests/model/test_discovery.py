@@ -40,8 +40,8 @@ def test_the_scale_and_cap_of_the_logits_are_measured(family, logits):
 
 
 def test_each_layer_has_its_own_sizes():
-    assert structure("gemma4_text").attention == (Attention(tiny.WINDOW, 2, 8, 8), Attention(None, 2, 16, 16))
-    assert structure("deepseek_v3").attention[0] == Attention(None, 4, 16, 12)
+    assert structure("gemma4_text").attention == (Attention(tiny.WINDOW, 4, 2, 8, 8), Attention(None, 4, 2, 16, 16))
+    assert structure("deepseek_v3").attention[0] == Attention(None, 4, 4, 16, 12)
 
 
 def test_only_a_table_limits_the_positions():

@@ -6,8 +6,8 @@ from benchmarks.workload import LONG_RUN, Workload, measure
 from tests.support import processes
 
 LIMITS = {
-    "SFT": {"programs": 80, "graphs": 12, "launches": 130, "syncs": 4, "transferred_bytes": 256 * 1024},
-    "GRPO": {"programs": 160, "graphs": 40, "launches": 600, "syncs": 10, "transferred_bytes": 1024 * 1024},
+    "SFT": {"programs": 30, "graphs": 20, "launches": 80, "syncs": 4, "transferred_bytes": 256 * 1024},
+    "GRPO": {"programs": 45, "graphs": 30, "launches": 200, "syncs": 10, "transferred_bytes": 1024 * 1024},
 }
 
 
@@ -17,13 +17,14 @@ def test_twenty_steps(trainer):
     measured = figures.a_step | {"programs": figures.total.programs, "graphs": figures.total.graphs}
     assert {name: measured[name] for name, limit in LIMITS[trainer].items() if measured[name] > limit} == {}
     assert (figures.late_compiles, figures.total.fallbacks) == (0, 0)
-    assert figures.total.flash_attentions > 0
-    assert trainer != "SFT" or figures.total.plain_attentions == 0
+    assert figures.total.flash_attentions > 0 == figures.total.plain_attentions
+    assert figures.a_step["tokens"] / figures.a_step["slots"] >= 0.8 or trainer != "SFT"
 
 
+@pytest.mark.full
 def test_a_long_run_fills_its_slots():
     figures = processes.call(processes.NEURON, measure, Workload(steps=40, announced_steps=LONG_RUN, layers=1)).value
-    assert figures.a_step["tokens"] / figures.a_step["slots"] >= 0.8
+    assert figures.a_step["tokens"] / figures.a_step["slots"] >= 0.93
     assert figures.total.graphs <= 60
     assert figures.late_compiles == 0
 

@@ -11,14 +11,14 @@ from neuron_hf import backend
 from neuron_hf.model.architecture import examine
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.shapes.plan import Plan
-from neuron_hf.shapes.shape import Shape, Tier
-from neuron_hf.training import backbone
+from neuron_hf.shapes.shape import Shape
+from neuron_hf.training import arithmetic, backbone, keeping, layers
 from neuron_hf.training.scorer import IGNORED, Batch, HeadOptions, Scorer
 from tests.support import tiny
 
 
-def scorer_of(model, tokens=128, tiers=((4, 128),)):
-    return Scorer(model.to("neuron"), Plan([Shape(tokens, tuple(Tier(*tier) for tier in tiers))], tile=128))
+def scorer_of(model, length=128, rows=1):
+    return Scorer(model.to("neuron"), Plan([Shape(length, rows)], tile=128, piece=length * rows))
 
 
 def log_probs(scorer, ids, mask=None, positions=None, targets=None):
@@ -36,6 +36,31 @@ def test_packed_samples_do_not_see_each_other(mask):
     with torch.no_grad():
         packed = log_probs(scorer, ids, mask, torch.tensor([[0, 1, 2, 0, 1, 2, 3]]))
         torch.testing.assert_close(packed[:, 3:], log_probs(scorer, ids[:, 3:]))
+
+
+def test_equal_tokens_at_other_positions_are_not_shared():
+    scorer, ids = scorer_of(tiny.make_model("gpt2", layers=1).eval()), random_ids(1, 9).repeat(2, 1)
+    with torch.no_grad():
+        found = log_probs(scorer, ids, positions=torch.arange(18).view(2, 9))
+    assert not torch.allclose(*found, atol=1e-4)
+
+
+@pytest.mark.parametrize(("spare", "recomputed"), [(2**40, 0), (0, 4), (None, 2)])
+def test_only_what_does_not_fit_is_recomputed(monkeypatch, spare, recomputed):
+    def run(room):
+        monkeypatch.setattr(keeping, "room", lambda *_: room)
+        model, before = tiny.make_model(layers=4).train(), arithmetic.so_far()
+        model.gradient_checkpointing_enable()
+        log_probs(scorer_of(model), random_ids(1, 128)).sum().backward()
+        return model.model.embed_tokens.weight.grad.cpu(), (arithmetic.so_far() - before)[arithmetic.RECOMPUTED]
+
+    monkeypatch.setattr(layers, "_saved_bytes", {})
+    (expected, every), _ = run(0), run(2**40)
+    (a_layer,) = set(layers._saved_bytes.values())
+    gradient, flops = run(int(4.9 * a_layer) if spare is None else spare)
+    assert flops == every * recomputed / 4 and torch.equal(gradient, expected)
+    monkeypatch.setenv(keeping.SETTING, "1")
+    assert run(2**40)[1] == every > 0
 
 
 def test_the_number_of_labels_is_not_a_shape():
@@ -57,7 +82,7 @@ def test_a_large_embedding_is_trained_on_more_tokens_than_the_device_can_sort(mo
     monkeypatch.setenv("TORCH_NEURONX_EMBEDDING_BWD_NKI_THRESHOLD", "1")
     monkeypatch.setattr(backbone, "_LARGE_TABLE", 1)
     stock, ids = tiny.make_model(layers=1), random_ids(128, 128)
-    scorer = scorer_of(copy.deepcopy(stock), ids.numel(), [ids.shape])
+    scorer = scorer_of(copy.deepcopy(stock), *ids.shape)
     (-log_probs(scorer, ids).mean()).backward()
     stock(ids, labels=ids).loss.backward()
     ours, expected = (model.get_input_embeddings().weight.grad.cpu() for model in (scorer.model, stock))

@@ -7,6 +7,8 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from neuron_hf.shapes.plan import Plan
+from neuron_hf.training import arithmetic
 from neuron_hf.training.scorer import IGNORED, Batch, HeadOptions, Scorer
 from tests.support import tiny
 
@@ -14,7 +16,7 @@ ALWAYS = ("gemma2", "gpt2", "gpt_oss")  # the trainers' tests cover the other na
 
 
 def make_batch():
-    """Padding on both sides, a prefix that three rows share, and rows on either side of a window and of a tier."""
+    """Padding on both sides, a prefix that three rows share, and rows on either side of a window."""
     generator = torch.Generator().manual_seed(0)
     rows = [torch.randint(5, tiny.VOCABULARY, (length,), generator=generator) for length in (150, 60, 45, 9)]
     rows[1][:30], rows[2][:40] = rows[0][:30], rows[0][:40]
@@ -31,7 +33,7 @@ def test_values_and_gradients_match_each_row_alone(family):
     stock = tiny.make_model(family).train()
     model = copy.deepcopy(stock).to("neuron")
     model.gradient_checkpointing_enable()
-    scorer = Scorer(model)
+    scorer, before = Scorer(model, Plan(spread=1.0)), arithmetic.totals[arithmetic.TOKENS]
     experts = hasattr(stock.config, "router_aux_loss_coef")
     rows, ids, real = make_batch()
 
@@ -53,7 +55,7 @@ def test_values_and_gradients_match_each_row_alone(family):
     log_probs = scores["log_probs"][targets != IGNORED]
     (scores.get("aux_loss", torch.zeros(())) - log_probs.mean()).backward()
 
-    assert scorer.usage[:2] == (264, 264 - 30 - 40)
+    assert arithmetic.totals[arithmetic.TOKENS] - before == 264 - 30 - 40
     torch.testing.assert_close(log_probs, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(scores.get("aux_loss", torch.zeros(())), balance, atol=1e-5, rtol=0)
     for (name, ours), theirs in zip(model.named_parameters(), stock.parameters(), strict=True):

@@ -18,34 +18,35 @@ def random_batch(rng):
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize("seed", range(40))
 def test_each_token_sees_exactly_its_own_prefix(seed, share):
-    ids, mask = random_batch(np.random.default_rng(seed))
-    packed = layout.pack(ids, None, layout.find_sequences(mask, None, ids.shape), share)
-    shape = Shape.for_passes(ids.shape[1], len(ids), 128)
-    placed = layout.place(packed, shape)
-    row_starts = np.cumsum([0, *shape.row_lengths])
+    rng = np.random.default_rng(seed)
+    ids, mask = random_batch(rng)
+    spans = layout.find_sequences(mask, None, ids.shape)
+    limits = layout.Limits(ids.size, 8, window := int(rng.integers(2, 50)), spread=rng.choice([0.25, 4]))
+    trees = layout.grow_trees(spans, ids if share else None, limits)
+    placed = layout.place([trees], Shape(ids.size + 64), ids.shape, limits)
+    (first,), (last,), (to_cells, from_cells, (owners,)) = placed.first, placed.last, placed.unfolding
 
-    assert ((packed.slot_of != layout.PADDING) == mask).all()
+    assert ((placed.slot_of != layout.PADDING) == mask.ravel()).all()
     assert placed.uses.sum() == mask.sum()
-    prefixes = set()
+    assert (placed.tokens != layout.PADDING).sum() == sum(tree.size for tree in trees) <= mask.sum()
     for row, column in zip(*np.nonzero(mask), strict=True):
-        cell = placed.from_rows[packed.slot_of[row, column]]
-        seen = placed.to_rows[row_starts[row_starts <= cell][-1] : cell + 1]
-        expected = ids[row, : column + 1][mask[row, : column + 1]]
-        assert placed.ids[seen].tolist() == expected.tolist()
-        assert placed.positions[seen].tolist() == list(range(len(expected)))
-        prefixes.add(expected.tobytes())
-    assert len(packed.ids) == (len(prefixes) if share else mask.sum())
+        slot, expected = placed.slot_of.reshape(ids.shape)[row, column], ids[row, : column + 1][mask[row, : column + 1]]
+        seen = np.flatnonzero((first <= first[slot]) & (first[slot] <= last))
+        assert placed.take(ids)[seen[seen <= slot]].tolist() == expected.tolist()
+        cells = np.arange(max(0, from_cells[slot] + 1 - window), from_cells[slot] + 1)
+        seen = to_cells[cells[owners[cells] == owners[cells[-1]]]]
+        assert placed.take(ids)[seen].tolist() == expected[-window:].tolist()
+
+
+def test_a_prefix_is_shared_where_it_is_worth_it():
+    ids = np.array([[1] * 20, [1] * 12 + [2] * 8, [1] * 2 + [3] * 18, [1] * 20])
+    trees = layout.grow_trees(layout.find_sequences(None, None, ids.shape), ids, layout.Limits(100, 8))
+    assert [(tree.size, tree.sequences) for tree in trees] == [(28, 2), (20, 1)]
 
 
 def test_positions_that_start_again_cut_a_row():
     positions = np.array([[0, 1, 2, 0, 1, 5, 6]])
     assert layout.find_sequences(None, positions, (1, 7)) == [(0, 0, 3), (0, 3, 5), (0, 5, 7)]
-
-
-def test_equal_tokens_at_other_positions_are_not_shared():
-    ids, positions = np.array([[7, 8, 7, 8]]), np.array([[0, 1, 5, 6]])
-    packed = layout.pack(ids, positions, layout.find_sequences(None, positions, ids.shape), True)
-    assert packed.positions.tolist() == [0, 1, 5, 6]
 
 
 def test_a_gap_in_the_mask_has_no_layout():

@@ -28,6 +28,7 @@ from neuron_hf.recipes import runner
 from neuron_hf.recipes.catalog import Recipe
 from neuron_hf.rehearsal.sizing import meter, synthetic
 from neuron_hf.rehearsal.sizing.results import CACHE, Trial
+from neuron_hf.training import keeping
 
 STEPS = 2  # the optimizer's state is there only from the second on
 MOST_MICRO_BATCHES = 2  # the second meets the gradients of the first, and later ones are like it
@@ -48,6 +49,7 @@ _SETTINGS = """
 def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
     memory = Memory(meter.part_of_caller)
     meta_tensors.install(memory)
+    os.environ[keeping.SETTING] = "1"  # what a job needs is sized, not what it would keep in memory that is spare
     if recipe.hardware.cores > 1:
         os.environ.update(_launch_variables(recipe, folder))
         fake_group.join(recipe.hardware.cores, recipe.hardware.cores_per_node)
@@ -139,17 +141,18 @@ def _rewards(reward_model: str | None, folder: Path) -> list[str | Callable[...,
 
 
 def _shorten_generation(memory: Memory, patches: ExitStack) -> None:
-    """Every decode step holds the same buffers, so a round runs one, at the plan's largest width and context."""
+    """Every decode step holds the same buffers, so a round runs one, at the plan's largest width and level."""
 
-    def largest(original: Callable[..., Any], **options: object) -> object:
-        plan = original(**options)
-        return dataclasses.replace(plan, widths=plan.widths[-1:], contexts=plan.contexts[-1:])
+    def largest(original: Callable[..., Any], *args: object) -> object:
+        plan = original(*args)
+        return dataclasses.replace(plan, widths=plan.widths[-1:], levels=plan.levels[-1:])
 
-    def decode(original: Callable[..., object], own: Any, slots: Sized, contexts: list[int]) -> object:
+    def decode(original: Callable[..., object], own: Any, slots: Sized, steps: int, level: int) -> object:
         if not hasattr(own, "has_decoded"):
-            memory.name(own._rows, CACHE)
-            own.has_decoded = original(own, slots, contexts[:1])
-        return [[0] * len(contexts)] * len(slots), None
+            memory.name([buffer for alike in own.buffers.values() for buffer in alike], CACHE)
+            own.has_decoded = original(own, slots, 1, level)
+        own.pages.take_pending()
+        return [[0] * steps] * len(slots), None
 
     def in_phase(original: Callable[..., None], *args: object, **kwargs: object) -> None:
         before, memory.phase = memory.phase, "generation" if memory.phase == "training" else memory.phase

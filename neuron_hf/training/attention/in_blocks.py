@@ -94,11 +94,8 @@ class _InBlocks(torch.autograd.Function):
         query, first = query + nothing, first + nothing.int()[0, 0]
         seed = None if seed is None else seed + nothing.int().flatten()
         pull = (gradient.float() * output.float()).sum(3, keepdim=True)
-        of_queries, of_key, of_value = (
-            [],
-            key.new_zeros((), dtype=torch.float32),
-            key.new_zeros((), dtype=torch.float32),
-        )
+        of_key = of_value = key.new_zeros((), dtype=torch.float32)
+        of_queries = []
         for queries, keys in rule.blocks(length):
             asked, pulled, place = query[:, :, queries], gradient[:, :, queries], (0, 0, keys.start, length - keys.stop)
             scores = rule.scores(asked, key[:, :, keys])

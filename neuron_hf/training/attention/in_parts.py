@@ -14,24 +14,24 @@ HUGE = 1e30  # as a log-sum, it leaves a query no weight on any key
 
 
 class Runs(NamedTuple):
-    """`count` runs of `size` tokens in every row, `step` apart. Each becomes a row of the kernel."""
+    """`number` runs of `size` tokens in every row, `step` apart. Each becomes a row of the kernel."""
 
     start: int
     size: int
-    count: int = 1
+    number: int = 1
     step: int = 0
     is_reversed: bool = False
 
     def take(self, values: Tensor, fill: float = 0.0) -> Tensor:
         step = self.step or self.size
-        values = _fitted(values[:, :, self.start : self.start + self.count * step], 2, self.count * step, fill)
-        values = values.view(*values.shape[:2], self.count, step, -1)[:, :, :, : self.size]
+        values = _fitted(values[:, :, self.start : self.start + self.number * step], 2, self.number * step, fill)
+        values = values.view(*values.shape[:2], self.number, step, -1)[:, :, :, : self.size]
         values = _fitted(values.flip(3) if self.is_reversed else values, 3, flash.length_for(self.size), fill)
         return values.transpose(1, 2).flatten(0, 1)
 
     def put(self, values: Tensor, length: int, fill: float = 0.0) -> Tensor:
         """Back into rows of `length`, with `fill` where no run lies."""
-        values = values.view(-1, self.count, *values.shape[1:]).transpose(1, 2)[:, :, :, : self.size]
+        values = values.view(-1, self.number, *values.shape[1:]).transpose(1, 2)[:, :, :, : self.size]
         values = _fitted(values.flip(3) if self.is_reversed else values, 3, self.step or self.size, fill).flatten(2, 3)
         return _fitted(pad(values, (0, 0, self.start, 0), value=fill) if self.start else values, 2, length, fill)
 
@@ -48,8 +48,8 @@ def parts_of(length: int, window: int | None, is_causal: bool) -> tuple[Part, ..
         count = -(-length // window)
         own = Runs(0, window, count, window)
         # Of the block before, a token sees what lies beyond its own place. Reversed, that is a causal pattern.
-        earlier = Part(*(Runs(start, window - 1, count - 1, window, True) for start in (window, 1)), True)
-        return (Part(own, own, True), earlier)[: 1 + (window > 1)]
+        queries, keys = (Runs(start, window - 1, count - 1, window, True) for start in (window, 1))
+        return (Part(own, own, True), Part(queries, keys, True))[: 1 + (window > 1)]
     if not is_causal:
         assert flash.length_for(length) == length
         return (Part(Runs(0, length), Runs(0, length), False),)

@@ -62,7 +62,7 @@ def make_batch(head="CausalLM", lengths=(11, 5, 8), side="right"):
 def behind_the_boundary(model, lengths=(128,)):
     """Two of the longest rows make a pass."""
     boundary = Boundary()
-    boundary.plan = Plan([Shape.for_passes(lengths[-1], 2, 128)], 128, is_open=True, row_lengths=list(lengths))
+    boundary.plan = Plan([Shape(lengths[-1], 2)], 128, piece=2 * lengths[-1], is_open=True, row_lengths=list(lengths))
     with boundary.running(), boundary.step({model.to("neuron"): boundary.plan}, []):
         yield model
 

@@ -11,8 +11,10 @@ from neuron_hf import backend
 from neuron_hf.backend import aws
 from neuron_hf.backend.aws import Attention
 from neuron_hf.backend.regions import compiled
+from neuron_hf.backend.transfer import upload
 from neuron_hf.cli.verify.findings import Finding, expect, within
 from neuron_hf.cli.verify.probes import error_of, worst
+from neuron_hf.training.attention import Rows
 
 HEADS, HEAD_SIZE = 4, 64
 LIMITS = {torch.bfloat16: 2e-2, torch.float32: 1e-3}
@@ -23,11 +25,16 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     key_heads: int = 2
     masked: bool = False
+    sequences: int = 1  # end to end in the row
+    window: int | None = None
 
 
 RELIED_ON = {f"{length} causal tokens in bfloat16": Case(length) for length in (128, 256, 512, 1536)}
 RELIED_ON["256 causal tokens in float32"] = Case(256, torch.float32)
 RELIED_ON["512 causal tokens with one key head"] = Case(512, key_heads=1)  # the backward kernel then takes one core
+RELIED_ON["4 sequences in 512 tokens"] = Case(512, sequences=4)
+RELIED_ON["4 sequences in 640 tokens, in parts"] = Case(640, sequences=4)
+RELIED_ON["4 sequences in 1024 tokens with a window"] = Case(1024, sequences=4, window=128)
 # The planner keeps clear of these, so a kernel for them would only be good news.
 AVOIDED = [
     ("640 tokens", Case(640), "flash forward, plain backward"),
@@ -51,19 +58,28 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: t
     return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
 
 
+def _attend_packed(rows: Rows, window: int | None, *operands: torch.Tensor) -> torch.Tensor:
+    return rows.attend(window, None, torch.nn.Identity, *operands).transpose(1, 2)  # type: ignore[arg-type]
+
+
 def _measure(case: Case) -> tuple[list[Attention], float]:
     """What ran, if the device tells it for both directions, and the worst error of the result and the gradients."""
     shapes = [(1, heads, case.length, HEAD_SIZE) for heads in (HEADS, HEADS, case.key_heads, case.key_heads)]
     pull, *inputs = (torch.randn(shape).to(case.dtype) for shape in shapes)
-    mask = torch.ones(case.length, case.length, dtype=torch.bool).tril().triu(-100) if case.masked else None
+    owners, reach = torch.arange(case.length) * case.sequences // case.length, 101 if case.masked else case.window
+    visible = (owners[:, None] == owners).tril().triu(1 - (reach or case.length))
+    mask = visible if case.masked or case.sequences > 1 else None
     exact = [x.float().detach().requires_grad_() for x in inputs]
     (expected := _attend(*exact, mask)).backward(pull.float())  # type: ignore[call-arg]
 
     ours = [x.to(backend.DEVICE).requires_grad_() for x in inputs]
     torch._dynamo.reset()
     with aws.watching_attention() as seen:
-        query, key, value = ours
-        result = compiled(_attend)(query, key, value, None if mask is None else mask.to(backend.DEVICE))
+        if case.sequences > 1:
+            rows = Rows(upload(owners[None]), upload(owners[None]), case.sequences)
+            result = compiled(_attend_packed)(rows, case.window, *ours)
+        else:
+            result = compiled(_attend)(ours[0], ours[1], ours[2], None if mask is None else mask.to(backend.DEVICE))
         result.backward(pull.to(backend.DEVICE))
     errors = [error_of(mine.grad, theirs.grad) for mine, theirs in zip(ours, exact, strict=True)]  # type: ignore[arg-type]
     is_whole = len({kernel.direction for kernel in seen}) == 2

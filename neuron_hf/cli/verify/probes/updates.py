@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch.nn.functional import dropout
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from neuron_hf.backend import DEVICE, aws
@@ -12,29 +13,39 @@ from neuron_hf.backend.regions import compiled
 from neuron_hf.backend.transfer import download, upload
 from neuron_hf.cli.verify.findings import Finding, expect, within
 from neuron_hf.cli.verify.probes import compiles_nothing, error_of, worst
-from neuron_hf.generation.attention import LayerCache, attend_cached
+from neuron_hf.generation import attention
+from neuron_hf.generation.attention import Pool
+from neuron_hf.generation.pages import PageMap, Pages
+from neuron_hf.generation.plan import Plan
 from neuron_hf.model import noise
 
-ROWS, HEADS, CAPACITY, CONTEXT, HEAD_SIZE = 2, 2, 8192, 128, 128
+ROWS, HEADS, PAGE, PAGES, HEAD_SIZE = 2, 2, 128, 192, 128
 DROPPED = 0.25
 
 
 def cache_updates() -> Iterator[Finding]:
-    shape = (ROWS + 1, HEADS, CAPACITY, HEAD_SIZE)  # large, since the compiler treats a small buffer in another way
-    host = LayerCache(torch.randn(shape).bfloat16(), torch.randn(shape).bfloat16(), torch.tensor([CAPACITY]))
-    device, decode, errors = LayerCache(*map(upload, host)), compiled(_decode), []
+    shape = (PAGES, HEADS, PAGE, HEAD_SIZE)  # large, since the compiler treats a small buffer in another way
+    host = pytree.tree_map(torch.Tensor.bfloat16, tuple(Pool(*torch.randn(2, *shape)) for _ in range(2)))
+    device, decode, errors = pytree.tree_map(upload, host), compiled(_decode), []
+    pages = Pages(Plan((ROWS,), (ROWS,), (), 1, 4 * PAGE, 4 * PAGE, ROWS), [None], False)
+    for row in range(ROWS):
+        pages.attach(row, row, 3 + row)
+        pages.extend(row, 3 + row, PAGE)
 
     def step(position: int) -> None:
-        inputs = [torch.tensor([[position], [position + 7]]), *torch.randn(3, ROWS, HEADS, 1, HEAD_SIZE).bfloat16()]
+        positions = [position + row for row in range(ROWS)]
+        page_map = PageMap(*map(torch.from_numpy, pages.page_map(None, positions, ROWS)))
+        inputs = [page_map, torch.tensor(positions), *torch.randn(3, ROWS, HEADS, 1, HEAD_SIZE).bfloat16()]
         with torch.no_grad():
-            errors.append(error_of(download([decode(device, *map(upload, inputs))])[0], _decode(host, *inputs)))
+            (found,) = download([decode(device, *pytree.tree_map(upload, inputs))])
+            errors.append(error_of(found, _decode(host, *inputs)))  # type: ignore[arg-type]
 
     step(3)
     yield compiles_nothing("a new position is no new program", partial(step, 4))
-    rise = _memory_taken(partial(step, 90))
-    detail = "" if rise is None else f"{rise:,} bytes more at the peak, beside a buffer of {host.keys.nbytes:,}"
-    yield expect("a step makes no copy of the cache", None if rise is None else rise < host.keys.nbytes / 2, detail)
-    is_same = all(torch.equal(ours.cpu(), exact) for ours, exact in zip(device[:2], host[:2], strict=True))
+    rise, size = _memory_taken(partial(step, 90)), host[1].keys.nbytes
+    detail = "" if rise is None else f"{rise:,} bytes more at the peak, beside a buffer of {size:,}"
+    yield expect("a step makes no copy of the cache", None if rise is None else rise < size / 2, detail)
+    is_same = pytree.tree_all(bool, pytree.tree_map(lambda ours, exact: torch.equal(ours.cpu(), exact), device, host))
     yield expect("a graph's writes reach the cache, and change nothing else", is_same)
     yield within("attention over the cache matches the CPU", worst(*errors), 2e-2)
 
@@ -52,8 +63,11 @@ def dropout_replay() -> Iterator[Finding]:
     yield Finding("note", "the device's own dropout replays", f"{'yes' if replays else 'no'}; assumed: no")
 
 
-def _decode(cache: LayerCache, positions: torch.Tensor, *states: torch.Tensor) -> torch.Tensor:
-    return attend_cached(cache, 0, CONTEXT, positions, *states, scaling=None, softcap=None, sinks=None)
+def _decode(
+    pools: tuple[Pool, Pool], page_map: PageMap[torch.Tensor], positions: torch.Tensor, *states: torch.Tensor
+) -> torch.Tensor:
+    view = attention.view_of(page_map, positions, None, (PAGE, PAGE))
+    return attention.attend(pools, view, *states, scaling=None, softcap=None, sinks=None)
 
 
 def _memory_taken(work: Callable[[], None]) -> int | None:
