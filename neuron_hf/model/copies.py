@@ -29,6 +29,8 @@ def shallow(module: nn.Module) -> nn.Module:
     state.update(_modules=dict(module._modules), _parameters=dict(module._parameters))
     for name in _FSDP_MARKS:
         state.pop(name, None)
+    if "hook_handles" in state:  # a layer of OSF removes these from its weights when it is collected
+        state["hook_handles"] = []
     if "forward" in state:
         state["forward"] = own = interception.own_forward(state["forward"])
         if origins.serves_sharding(own) or getattr(own, "__func__", None) is type(result).forward:
@@ -48,7 +50,7 @@ def with_interfaces(
     if module in replacements:
         return replacements[module]
     state = vars(result := shallow(module))
-    result.__class__ = traceable_adapters.traceable(shards.own_class(module))
+    traceable_adapters.make_traceable(result)
     for name, child in module._modules.items():
         if child is not None:
             state["_modules"][name] = with_interfaces(child, replacements, settings)

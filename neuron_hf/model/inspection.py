@@ -40,6 +40,7 @@ _TOKEN_WISE = frozenset(
     {nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.SiLU, nn.GELU, nn.ReLU, nn.Tanh}
     | {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict}
 )
+# PEFT's other methods are tried on the host. These also wrap experts, norms and convolutions, which that cannot do.
 _TOKEN_WISE_HOMES = (
     *("transformers.activations", "transformers.pytorch_utils", "peft.peft_model", "peft.utils.other"),
     *(f"peft.tuners.{method}." for method in ("lora", "ia3", "vera", "ln_tuning", "trainable_tokens")),
@@ -92,6 +93,7 @@ def is_hook(hook: Callable[..., object], name: str) -> bool:
 class _Inspection:
     def __init__(self) -> None:
         self._seen: set[object] = set()  # classes, namespaces and implementations
+        self._adapters: dict[str, nn.Module] = {}  # by path, those that have to be tried
 
     def findings(self, model: nn.Module, family: str) -> Iterator[str]:
         for table, kind in _GLOBAL_HOOKS.items():
@@ -100,12 +102,20 @@ class _Inspection:
         yield from self._of_module(model, type(model).__name__, None, family)
         for name in _SHARED_NAMESPACES:
             yield from self._of_namespace(name)
+        for path, layer in self._adapters.items():  # last, when it is known that none of the script's code would run
+            from neuron_hf.model import adapter_check  # it runs copies, which ask this module
+
+            if reason := adapter_check.obstacle(layer):
+                yield f"`{path}` is an adapter of {_method_of(layer)}, and {reason}"
 
     def _of_module(self, module: nn.Module, path: str, parent: nn.Module | None, family: str) -> Iterator[str]:
         cls, state = shards.own_class(module), vars(module)
         if isinstance(module, PreTrainedModel):
             family = cls.__module__
-        if not _belongs(cls, parent, family):
+        if _is_untried_adapter(module):
+            self._adapters[path] = module
+        is_tried = cls.__module__.startswith("peft.") and self._is_in_adapter(path)
+        if not (is_tried or _belongs(cls, parent, family)):
             where = "" if parent is None else f" at `{path}`"
             yield f"{cls.__name__}{where} is {_describe(cls)}"
         yield from self._of_class(cls)
@@ -124,6 +134,9 @@ class _Inspection:
         for name, child in state["_modules"].items():
             if child is not None:
                 yield from self._of_module(child, name if parent is None else f"{path}.{name}", module, family)
+
+    def _is_in_adapter(self, path: str) -> bool:
+        return path in self._adapters or ("." in path and self._is_in_adapter(path.rpartition(".")[0]))
 
     def _of_class(self, cls: type) -> Iterator[str]:
         if not self._is_new(cls):
@@ -160,7 +173,23 @@ class _Inspection:
         return is_new
 
 
+def _is_untried_adapter(module: nn.Module) -> bool:
+    if not (home := type(module).__module__).startswith("peft.tuners.") or "base_layer" not in module._modules:
+        return False
+    return not home.startswith(_TOKEN_WISE_HOMES) or any(not name.startswith("Dora") for name in _variants(module))
+
+
+def _variants(layer: nn.Module) -> list[str]:
+    return [type(variant).__name__ for variant in vars(layer).get("lora_variant", {}).values()]
+
+
+def _method_of(layer: nn.Module) -> str:
+    return ", ".join(_variants(layer)) or f"`{type(layer).__module__.rpartition('.')[0]}`"
+
+
 def _belongs(cls: type, parent: nn.Module | None, family: str) -> bool:
+    if cls.__module__.startswith("peft.") and origins.home(getattr(cls, "forward", None)) == "peft.tuners.tuners_utils":
+        return True  # a tuner that only hands the call to its model
     if cls in _TOKEN_WISE or cls.__module__.startswith((*_TOKEN_WISE_HOMES, *_WRAPPER_HOMES)):
         return True
     if cls.__module__.startswith("transformers.models."):
@@ -215,10 +244,6 @@ def _unusual_setting(module: nn.Module) -> str | None:
         return "treats a token by how often it occurs"
     if isinstance(module, nn.LayerNorm | nn.RMSNorm) and len(module.normalized_shape) > 1:
         return "normalises over several tokens"
-    if type(module).__module__.startswith("peft."):
-        for variant in state.get("lora_variant", {}).values():
-            if not type(variant).__name__.startswith("Dora"):
-                return f"is a {type(variant).__name__}, which may depend on where a token stands"
     return None
 
 

@@ -43,19 +43,21 @@ def randomised(module: nn.Module, generator: torch.Generator) -> nn.Module:
         state = vars(part)
         state["training"] = False
         state["_parameters"].update(
-            {name: _weight(tuple(x.shape), generator) for name, x in part._parameters.items() if x is not None}
+            {name: weight(tuple(x.shape), generator) for name, x in part._parameters.items() if x is not None}
         )
         if type(part) in (nn.Linear, Conv1D):
             inputs, outputs = state["_parameters"]["weight"].shape[:: -1 if type(part) is nn.Linear else 1]
             state["forward"] = partial(
-                _projection, _weight((inputs, _RANK), generator), _weight((_RANK, outputs), generator)
+                _projection, weight((inputs, _RANK), generator), weight((_RANK, outputs), generator)
             )
         elif experts.are_static(part):
             state["forward"] = _experts
+        elif type(part) is nn.ParameterDict:  # an adapter's, which are small, and which PEFT may `view`
+            state["_parameters"].update({name: x.contiguous() for name, x in state["_parameters"].items()})
     return module
 
 
-def _weight(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def weight(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     """Its rows overlap."""
     values = torch.randn(sum(shape) + 1, generator=generator, dtype=torch.float32)
     values = values / math.sqrt(max(shape[-2:])) if len(shape) > 1 else 1 + values / 8

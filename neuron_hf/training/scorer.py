@@ -14,7 +14,7 @@ from neuron_hf.backend.transfer import fetch
 from neuron_hf.distributed import barriers, fsdp, host_group
 from neuron_hf.distributed.local_modules import local_module
 from neuron_hf.distributed.tensor_parallel import common_need
-from neuron_hf.model import shards, wrappers
+from neuron_hf.model import shards, traceable_adapters, wrappers
 from neuron_hf.model.architecture import Architecture, examine
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.precision import compute_dtype
@@ -170,6 +170,7 @@ class Scorer:
             self.decline()
             raise
         self._check_range(whole)
+        traceable_adapters.draw_as_stock(self.architecture.backbone)
         lengths = [len(slots) for slots in whole.sequences] or [1]
         shape = plan.choose(*common_need(len(whole.ids), lengths, self._tp_size))
         parts = [whole] if shape.holds(len(whole.ids), lengths) else [*map(pack, layout.deal(spans, shape))]

@@ -81,7 +81,9 @@ CHANGES = {
     "by how often it occurs": on_instance("model.embed_tokens", "scale_grad_by_freq", lambda _: True),
     "attends in both directions": on_instance("model.layers.0.self_attn", "is_causal", lambda _: False),
     "PromptEmbedding": adapter(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
-    "LoHaModel": adapter(peft.LoHaConfig(target_modules=["q_proj"])),  # it draws a number at each call
+    "draws noise": adapter(peft.LoHaConfig(target_modules=["q_proj"], module_dropout=0.1)),
+    "depends on the others": adapter(peft.LilyConfig(target_modules=["q_proj"])),  # it routes by the batch's mean
+    "changes its own state": adapter(peft.OFTConfig(target_modules=["q_proj"], oft_block_size=4, coft=True)),
     "ALora": adapter(peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[7])),
     "AdaLora": adapter(peft.AdaLoraConfig(target_modules=["q_proj"], total_step=9)),
 }

@@ -18,7 +18,7 @@ from neuron_hf import log
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import send, upload
-from neuron_hf.model import copies, inspection, interfaces, noise, shards, wrappers
+from neuron_hf.model import copies, inspection, interfaces, noise, shards, traceable_adapters, wrappers
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.training import backbone
@@ -79,6 +79,7 @@ def call(
     if "hidden_states" in _collected() and hidden.requires_grad:
         filled(hidden)
     by_piece = _uploaded(arguments, real, arrangement, shared.uploads)
+    traceable_adapters.draw_as_stock(block)
     states = arrangement.states(hidden)
     others = [arrangement._replace(rows=1, length=1, padded_length=other) for other in lengths]
     forward = partial(_forward, block, routers, state, arrangement, partial(_other_calls, arguments, others))
