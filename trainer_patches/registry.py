@@ -51,6 +51,11 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "flattened_samples": ("transformers.modeling_utils",),
     "batch_size_search": ("accelerate.utils.memory",),
     "gpu_kernels": ("transformers.modeling_utils",),
+    "four_bits": ("transformers.modeling_utils",),
+    "stored_size": (
+        *("transformers.modeling_utils", "transformers.trainer", "peft.tuners.tuners_utils"),
+        *_trl("trainer", *_TRAINERS),
+    ),
     "cuda_calls": ("transformers.modeling_utils",),
     "vllm_server": ("trl.generation.vllm_client", *_trl("trainer", *_GENERATING)),
     "core_groups": (

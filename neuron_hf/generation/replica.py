@@ -6,7 +6,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from neuron_hf.backend.regions import region
-from neuron_hf.model import copies, experts, inspection, origins
+from neuron_hf.model import copies, experts, inspection, origins, quantized
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.inspection import Unsupported
 
@@ -65,7 +65,7 @@ def prepares_its_own_inputs(model: PreTrainedModel) -> bool:
 def matrices(part: nn.Module) -> list[tuple[nn.Module, str]]:
     """The weights that `part` multiplies by, as (module, attribute)."""
     found: list[tuple[nn.Module, str]] = []
-    for module in part.modules():
+    for module in (each for each in part.modules() if not quantized.is_quantized(each)):
         if isinstance(module, nn.Linear | Conv1D):
             found.append((module, "weight"))
         elif experts.are_stacked(module):

@@ -18,7 +18,7 @@ from neuron_hf.generation.plan import Plan
 from neuron_hf.generation.replica import Replica, matrices
 from neuron_hf.generation.sampler import Sampling
 from neuron_hf.generation.scheduler import BURST, Request
-from neuron_hf.model import noise
+from neuron_hf.model import noise, quantized
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.interfaces import bare_forward
 from neuron_hf.model.structure import Attention
@@ -34,7 +34,8 @@ class CacheLayout(NamedTuple):
 
 
 def cache_layout(architecture: Architecture, autocast: torch.dtype | None) -> CacheLayout:
-    dtype = autocast or getattr(*matrices(architecture.layers[0])[0]).dtype
+    is_quantized = any(map(quantized.is_quantized, architecture.layers[0].modules()))
+    dtype = autocast or (architecture.backbone if is_quantized else getattr(*matrices(architecture.layers[0])[0])).dtype
     layers = (x._replace(key_heads=x.key_heads // architecture.tp_size) for x in architecture.structure.attention)
     return CacheLayout(tuple(layers), dtype)
 

@@ -13,7 +13,7 @@ from neuron_hf.model.inspection import Unsupported
 
 _TOKENS, _FIRST = 23, 9  # no size of a layer is likely to be that prime
 _TABLES = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"}
-_SWITCHED_ON = {"training": True, "_disable_adapters": False, "merged_adapters": []}
+_AS_TRIED = {"training": True, "_disable_adapters": False, "merged_adapters": [], "quantization_backend": None}
 
 _verdicts: dict[Hashable, str | None] = {}
 
@@ -40,7 +40,7 @@ def _check(layer: Any) -> None:
         tokens = torch.randn(1, _TOKENS, base.nx if isinstance(base, Conv1D) else base.in_features, generator=generator)
     else:
         raise Unsupported(f"it wraps a {type(base).__name__}")
-    module = copies.with_interfaces(_on_host(layer, generator, base.weight))
+    module = copies.with_interfaces(_on_host(layer, generator, base))
     before, order = _state(module), torch.randperm(_TOKENS, generator=generator)
     watch = watching.TokenWiseOps(_TOKENS, [])
     watch.in_layer = True
@@ -54,27 +54,31 @@ def _check(layer: Any) -> None:
         raise Unsupported("a token's result depends on the others")
 
 
-def _on_host(value: Any, generator: torch.Generator, base_weight: Tensor) -> Any:
+def _on_host(value: Any, generator: torch.Generator, base: nn.Module) -> Any:
     """With random weights, since an adapter starts as the identity. Some keep tensors in plain tables."""
     if isinstance(value, Tensor):
         if not value.is_floating_point():
             return torch.zeros(value.shape, dtype=value.dtype)  # a valid index into anything
-        weight = miniature.weight(tuple(value.shape), generator)
-        return weight if value is base_weight else weight.contiguous()
+        return miniature.weight(tuple(value.shape), generator).contiguous()
+    if value is base:  # its matrix is large, and takes no room like this
+        miniature.hollow(result := copies.shallow(base))
+        sizes = {name: tuple(x.shape) for name, x in result._parameters.items() if x is not None}
+        vars(result)["_parameters"].update({name: miniature.weight(size, generator) for name, size in sizes.items()})
+        return result
     if isinstance(value, nn.Module):
         state = vars(result := copies.shallow(value))
-        state.update({name: _on_host(x, generator, base_weight) for name, x in state.items() if name not in _TABLES})
-        state.update({name: copy.copy(x) for name, x in _SWITCHED_ON.items() if name in state})
+        state.update({name: _on_host(x, generator, base) for name, x in state.items() if name not in _TABLES})
+        state.update({name: copy.copy(x) for name, x in _AS_TRIED.items() if name in state})
         return result
     if isinstance(value, dict):
-        return {name: _on_host(x, generator, base_weight) for name, x in value.items()}
+        return {name: _on_host(x, generator, base) for name, x in value.items()}
     return copy.copy(value) if isinstance(value, list | set) else value
 
 
 def _kind(value: object) -> Hashable:
     """The classes and options in a layer. Of a number, only whether it is zero chooses what runs."""
     if isinstance(value, nn.Module):
-        own = (x for name, x in vars(value).items() if name not in _TABLES and name not in _SWITCHED_ON)
+        own = (x for name, x in vars(value).items() if name not in _TABLES and name not in _AS_TRIED)
         return type(value), *map(_kind, own)
     if isinstance(value, dict | list | set):
         return tuple(map(_kind, value.values() if isinstance(value, dict) else value))

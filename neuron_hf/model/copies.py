@@ -12,7 +12,7 @@ from types import MappingProxyType
 from torch import nn
 from transformers import PreTrainedConfig
 
-from neuron_hf.model import inspection, interception, interfaces, origins, shards, traceable_adapters
+from neuron_hf.model import inspection, interception, interfaces, origins, quantized, shards, traceable_adapters
 
 # With these, Dynamo would not guard on a module's contents.
 _FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
@@ -50,6 +50,7 @@ def with_interfaces(
     if module in replacements:
         return replacements[module]
     state = vars(result := shallow(module))
+    quantized.make_expanding(result)
     traceable_adapters.make_traceable(result)
     for name, child in module._modules.items():
         if child is not None:

@@ -17,7 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from neuron_hf.model import interception, noise, origins, shards
+from neuron_hf.model import interception, noise, origins, quantized, shards
 
 NEFTUNE_HOOK = "neftune_post_forward_hook"
 CASTING_HOOK = "cast_outputs_to_original_dtype"  # with `_CASTING_FORWARD`, TRL's fp32 head
@@ -115,7 +115,7 @@ class _Inspection:
         if _is_untried_adapter(module):
             self._adapters[path] = module
         is_tried = cls.__module__.startswith("peft.") and self._is_in_adapter(path)
-        if not (is_tried or _belongs(cls, parent, family)):
+        if not (is_tried or _belongs(quantized.plain_class(cls), parent, family)):
             where = "" if parent is None else f" at `{path}`"
             yield f"{cls.__name__}{where} is {_describe(cls)}"
         yield from self._of_class(cls)
@@ -238,8 +238,9 @@ def _replaced_on(module: nn.Module) -> Iterator[str]:
 
 def _unusual_setting(module: nn.Module) -> str | None:
     state = vars(module)
-    if any(type(x) not in (nn.Parameter, torch.Tensor, DTensor, type(None)) for x in state["_parameters"].values()):
-        return "has quantized weights"
+    kinds = set(map(type, state["_parameters"].values()))
+    if not kinds <= {nn.Parameter, torch.Tensor, DTensor, type(None)} and not quantized.is_four_bit(module):
+        return "has weights that are quantized in an unknown way"
     if isinstance(module, nn.Embedding) and (module.max_norm or module.scale_grad_by_freq or module.sparse):
         return "treats a token by how often it occurs"
     if isinstance(module, nn.LayerNorm | nn.RMSNorm) and len(module.normalized_shape) > 1:

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from neuron_hf.backend import modes
-from neuron_hf.model import experts
+from neuron_hf.model import experts, quantized
 
 _RANK = 16
 _GAIN = 2  # attention's scores must be large enough for a cap on them to show
@@ -40,6 +40,7 @@ def randomised(module: nn.Module, generator: torch.Generator) -> nn.Module:
     Projections and experts treat each token alone by their nature, so cheaper maps of that kind take their place.
     """
     for part in module.modules():
+        hollow(part)
         state = vars(part)
         state["training"] = False
         state["_parameters"].update(
@@ -55,6 +56,12 @@ def randomised(module: nn.Module, generator: torch.Generator) -> nn.Module:
         elif type(part) is nn.ParameterDict:  # an adapter's, which are small, and which PEFT may `view`
             state["_parameters"].update({name: x.contiguous() for name, x in state["_parameters"].items()})
     return module
+
+
+def hollow(module: nn.Module) -> None:
+    """A quantized module becomes the plain one, with no values."""
+    if quantized.is_quantized(module):
+        quantized.make_plain(module, lambda matrix: torch.empty(matrix.format.shape, device="meta"))
 
 
 def weight(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

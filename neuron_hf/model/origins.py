@@ -12,7 +12,7 @@ from contextlib import suppress
 
 LIBRARIES = sys.stdlib_module_names | {
     *("accelerate", "datasets", "huggingface_hub", "kernels", "neuron_hf", "numpy", "peft", "pyarrow", "tokenizers"),
-    *("torch", "torch_neuronx", "transformers", "trl", "typing_extensions", "wrapt"),
+    *("bitsandbytes", "torch", "torch_neuronx", "transformers", "trl", "typing_extensions", "wrapt"),
 }
 _SHARDING = ("torch.distributed.", "transformers.distributed.")
 _WRAPPERS = (types.FunctionType, types.MethodType, functools.partial)

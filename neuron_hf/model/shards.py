@@ -97,7 +97,7 @@ def local(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
     if (split := split_dimension(weight)) is not None:
         mesh: Any = tensor_mesh(weight)
         sizes[split] = len(own_range(sizes[split], mesh.get_local_rank(), mesh.size()))
-    piece = weight.to_local().detach().to(dtype or weight.dtype)
+    piece = weight.to_local().detach().to(dtype if dtype and weight.is_floating_point() else weight.dtype)
     for index, axis in enumerate(_axes(weight)):
         if axis != TP and (cut := getattr(weight.placements[index], "dim", None)) is not None:
             whole = _gather_rows(piece.transpose(0, cut), sizes[cut], weight.device_mesh.get_group(index))

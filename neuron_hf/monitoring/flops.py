@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+
+from neuron_hf.model import quantized
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -22,8 +25,8 @@ def of_a_token(model: PreTrainedModel) -> float:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding):  # a look-up. A tied head counts, as the module that it is
             continue
-        for weight in module.parameters(recurse=False):
-            is_stack_of_experts = chosen_experts and weight.ndim == 3 and "experts" in name
-            met = weight.numel() * (chosen_experts / len(weight) if is_stack_of_experts else 1)
-            flops += met * (6 if weight.requires_grad else 4)
+        for shape, is_trained in quantized.weight_shapes(module):
+            is_stack_of_experts = chosen_experts and len(shape) == 3 and "experts" in name
+            met = math.prod(shape) * (chosen_experts / shape[0] if is_stack_of_experts else 1)
+            flops += met * (6 if is_trained else 4)
     return flops

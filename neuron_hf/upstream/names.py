@@ -38,6 +38,7 @@ _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _MODULE = "torch.nn.modules.module"
 _DECOMPOSITIONS = "torch_neuronx.neuron_dynamo_backend.decompositions"
 _GENERATION = "transformers.generation.utils:GenerationMixin"
+_FP8 = "transformers.quantizers.quantizer_finegrained_fp8:FineGrainedFP8HfQuantizer"
 _GENERATING = ("GRPO", "RLOO", "Distillation")
 
 # The inspection, the copies of a model, the warm-up, and compiled regions.
@@ -134,6 +135,13 @@ _ADAPTERS = [
     *_has("transformers.training_args:TrainingArguments", "_validate_args", "gpu_arguments"),
     *_has("torch", "_foreach_div_", "loss_scaling"),
     *_has(_MODEL, "_check_and_adjust_attn_implementation", "gpu_kernels"),
+    *_has("peft.tuners.tuners_utils:BaseTuner", "_inject_parameters _check_merge_allowed", "stored_size"),
+    *_has(
+        "transformers.quantizers.base:HfQuantizer", "_process_model_before_weight_loading _dequantize", "stored_size"
+    ),
+    *_uses("transformers.modeling_utils", "_keep_in_fp32_modules _is_hf_initialized", "stored_size"),
+    *_has(_FP8, "_normalize_modules_to_not_convert", "stored_size", ">=5.27"),
+    *_has("transformers.integrations.finegrained_fp8:Fp8Dequantize", "_dequantize_one", COMMANDS, ">=5.27"),
     *_has("torch.cuda", "_lazy_init", "cuda_calls"),
     *_has("accelerate.utils.operations", "_gpu_gather _neuron_gather_object", "host_collectives"),
     *_has("accelerate.utils.operations", "_neuron_broadcast_object_list", "host_collectives"),

@@ -1,4 +1,4 @@
-# The published experts are MXFP4. On `neuron`, Transformers expands them as it loads.
+# The published experts are MXFP4. They stay so under LoRA, and are expanded to be trained.
 model_name_or_path: openai/gpt-oss-20b
 model_config:
   model_type: gpt_oss
@@ -14,3 +14,5 @@ model_config:
   num_local_experts: 32
   num_experts_per_tok: 4
   sliding_window: 128
+  quantization_config:
+    quant_method: mxfp4

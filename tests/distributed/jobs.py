@@ -138,6 +138,8 @@ def saved_weights(cell, folder):
     with_adapter = Path(folder, "adapter_config.json").exists()
     model = (auto or transformers.AutoModelForCausalLM).from_pretrained("model" if with_adapter else folder)
     assert model.config.architectures == [type(model).__name__]
+    if getattr(model, "is_quantized", False):
+        model.dequantize()
     if with_adapter:
         model = peft.PeftModel.from_pretrained(model, folder)
     return record.flatten(model.parameters())

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from neuron_hf.recipes import catalog
-from tests.support import processes, tiny
+from tests.support import processes, quantized, tiny
 
 STEPS = 4
 NO_CHAT_TEMPLATE = {"meta-llama/Meta-Llama-3-8B"}
@@ -47,6 +47,8 @@ def save_model(recipe, folder):
         processor.chat_template = processor.pad_token = None
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if "quantization_config" in config:
+        quantized.rewrite(folder, config["quantization_config"]["quant_method"])
 
 
 def save_data(dataset, folder):

@@ -21,6 +21,7 @@ from neuron_hf.recipes import catalog, declared, export, rewards
 SFT = "qwen3-0.6b-sft"
 # As the Hub counts each checkpoint's tensors, with tied ones once.
 PARAMETERS = {
+    "gemma-2-27b": 27_227_128_320,
     "gpt-oss-20b": 20_914_757_184,
     "llama-3-8b": 8_030_261_248,
     "llama-3.1-405b": 405_853_388_800,

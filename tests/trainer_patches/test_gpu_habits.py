@@ -42,13 +42,13 @@ def refusals():
     quantized = runs.saved_model(
         "quantized", quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True}
     )
-    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    int8 = transformers.BitsAndBytesConfig(load_in_8bit=True)
     return [
         (runs.failure(trl.SFTConfig, deepspeed="zero3.json"), "deepspeed.*fsdp=True"),
         (runs.failure(trl.SFTConfig, optim="lion_8bit"), "lion_8bit.*adamw_torch_fused"),
         (runs.failure(trl.GRPOConfig, use_vllm=True, generation_kwargs={"stop": "."}), "colocate.*use_vllm=False"),
-        (runs.failure(load, folder, quantization_config=four_bits), "load_in_4bit.*bfloat16"),
-        (runs.failure(load, quantized), "checkpoint is quantized with bitsandbytes.*bfloat16"),
+        (runs.failure(load, folder, quantization_config=int8), "LLM.int8.*other maths.*load_in_4bit"),
+        (runs.failure(load, quantized), "LLM.int8.*checkpoint.*bfloat16"),
         (runs.failure(torch.cuda.current_device), r"no CUDA.*torch\.accelerator"),
     ]
 

@@ -1,7 +1,7 @@
-"""Meet a model's GPU-only kernels as it loads: SDPA stands in for FlashAttention, and bitsandbytes is refused.
+"""Meet a model's GPU-only kernels as it loads: SDPA stands in for FlashAttention.
 
 Why: upstream tells the user to install CUDA packages, or fetches them.
-Remove when: those libraries run on the device.
+Remove when: FlashAttention runs on the device.
 """
 
 import re
@@ -20,7 +20,7 @@ from neuron_hf.trainer_patches.compat import flattened_samples
 from neuron_hf.trainer_patches.run_device import cpu_requested
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedModel
 
 _FLASH = re.compile(r"flash_attention_\d|flash-attn")  # the package, or a kernel from the Hub
 
@@ -31,7 +31,6 @@ def needed(module: ModuleType) -> bool:
 
 def apply(module: ModuleType, undo: ExitStack) -> None:
     wrap(module.PreTrainedModel, "_check_and_adjust_attn_implementation", _choose_attention, undo)
-    wrap(module, "get_hf_quantizer", _get_quantizer, undo)
 
 
 def _choose_attention(
@@ -54,32 +53,3 @@ def _choose_attention(
     chosen = original(model, "eager" if capped else None, *args, **kwargs)
     log.announce_once(f"attn_implementation={attn_implementation!r}: using {chosen!r} (the maths is the same)")
     return chosen
-
-
-def _get_quantizer(
-    original: Callable[..., object],
-    config: "PreTrainedConfig",
-    quantization_config: object,
-    *args: object,
-    **kw: object,
-) -> object:
-    if not cpu_requested():
-        stored = getattr(config, "quantization_config", None)
-        if _is_bitsandbytes(stored or getattr(config.get_text_config(decoder=True), "quantization_config", None)):
-            raise ValueError(
-                f"This checkpoint is quantized with bitsandbytes, which does not run on {DEVICE}. "
-                'Load the original checkpoint with dtype="bfloat16".'
-            )
-        if _is_bitsandbytes(quantization_config):
-            raise ValueError(
-                f"bitsandbytes (`load_in_4bit`, `load_in_8bit`) does not run on {DEVICE}. Remove `quantization_config` "
-                'and load with dtype="bfloat16". LoRA works as it is; `fsdp=True` shards a model too large for a core.'
-            )
-    return original(config, quantization_config, *args, **kw)
-
-
-def _is_bitsandbytes(quantization: object) -> bool:
-    fields = quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
-    return bool(
-        fields.get("quant_method") == "bitsandbytes" or fields.get("load_in_4bit") or fields.get("load_in_8bit")
-    )

@@ -172,6 +172,13 @@ def _obstacle(given: dict[str, Any], plugin: FullyShardedDataParallelPlugin | No
         return f"{option} needs the model's whole weights. Use plain LoRA"
     where = {name: options[name] for name in ("revision", "trust_remote_code", "token") if name in options}
     config = transformers.AutoConfig.from_pretrained(model, **where)
+    quantizations = (
+        given.get("quantization_config"),
+        options.get("quantization_config"),
+        vars(config).get("quantization_config"),
+    )
+    if any(dict(each or {}).get("quant_method") == "bitsandbytes" for each in quantizations):
+        return "bitsandbytes packs whole matrices. Use data parallelism or FSDP2"
     if tp_size == 1 and not (config.base_model_tp_plan and packs(config)):
         return f"`{config.model_type}` is left to Accelerate"
     heads = getattr(of_first_layer(config), "num_key_value_heads", None) or tp_size

@@ -8,6 +8,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from neuron_hf.backend.emulator.shapes_only.allocator import Memory
+from neuron_hf.model import quantized
 from neuron_hf.rehearsal.sizing import results
 
 # A block is first named after the innermost of these that made it. The backward pass has none of them on its stack.
@@ -58,6 +59,7 @@ class Meter(TrainerCallback):
             if isinstance(model, torch.nn.Module):
                 name([*model.parameters(), *model.buffers()], results.OTHER_MODELS)
         name([*trainer.model.parameters(), *trainer.model.buffers()], results.WEIGHTS)
+        name(list(quantized.scales_outside(trainer.model)), results.WEIGHTS)
         name([weight.grad for weight in trainer.model.parameters() if weight.grad is not None], results.GRADIENTS)
 
     def on_step_end(self, *_: object, **__: object) -> None:

@@ -20,7 +20,7 @@ _PACKED_SAMPLES = 128
 _IMAGE_GRID_HEIGHT = 2  # in tokens; the tower sees a list of patches, so any outline will do
 # A shapes-only device answers every question with id 0, so that one must not end a completion.
 _WORDS = ("a", "b", "<pad>", "<eos>")
-_DEQUANTIZED = ("mxfp4", "fp8")  # TRL loads these as plain weights
+_TRAINABLE = ("bitsandbytes", "mxfp4", "fp8")
 
 Row = dict[str, list[int]]
 
@@ -48,9 +48,9 @@ def read_config(
 
 def write_model(config: transformers.PreTrainedConfig, folder: Path) -> str:
     """Transformers finds every weight missing, and makes room for it where it would have loaded it."""
-    if quantization := vars(config).pop("quantization_config", None):
+    if quantization := vars(config).get("quantization_config"):
         method = quantization.get("quant_method")
-        if method not in _DEQUANTIZED:
+        if method not in _TRAINABLE:
             raise UsageError(f"this model is quantized by {method}, which Trainium cannot train. Use its original")
     if not config.architectures:
         heads = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)

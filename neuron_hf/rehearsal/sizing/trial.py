@@ -4,7 +4,6 @@ It uses up a process.
 """
 
 import dataclasses
-import math
 import os
 from collections.abc import Callable, Sized
 from contextlib import ExitStack
@@ -21,6 +20,7 @@ from neuron_hf.backend.emulator.shapes_only import fake_group, meta_tensors
 from neuron_hf.backend.emulator.shapes_only.allocator import Memory
 from neuron_hf.generation import engine
 from neuron_hf.generation.runner import Runner
+from neuron_hf.model import quantized
 from neuron_hf.model.architecture import packs
 from neuron_hf.model.structure import of_first_layer
 from neuron_hf.patching import replace, wrap
@@ -80,7 +80,7 @@ def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
     trainer.add_callback(meter.Meter(memory, trainer))
     trainer.train()
     settings["gradient_checkpointing"] = trainer.model.is_gradient_checkpointing
-    parameters = sum(math.prod(weight.shape) for weight in trainer.model.parameters())
+    parameters = quantized.count_weights(trainer.model)
     return Trial(memory.parts_at_peak(), memory.peak.phase, parameters, settings, _tp_sizes(config), tuple(notes))
 
 
@@ -115,10 +115,33 @@ def _skip_loading(patches: ExitStack) -> None:
         original: Callable[..., None], model: torch.nn.Module, keys: set[str], _: object, *args: object
     ) -> None:
         keys = {*keys, *model.state_dict()}  # a weight that sharding has tied already does not count as missing
-        original(model, keys, {"": torch.device(DEVICE, 0)}, *args)
+        device = torch.device(DEVICE, 0)
+        layers = {f"{name}.weight": part for name, part in model.named_modules() if hasattr(part, "quant_storage")}
+        original(model, keys - layers.keys(), {"": device}, *args)
+        for layer in layers.values():
+            _quantize_shapes(layer, model.dtype, device)
 
     wrap(transformers.PreTrainedModel, "_move_missing_keys_from_meta_to_device", on_the_device, patches)
     replace(transformers.PreTrainedModel, "_initialize_missing_keys", lambda *_: None, patches)
+
+
+def _quantize_shapes(layer: Any, dtype: Any, device: torch.device) -> None:
+    """bitsandbytes lays out a meta tensor as it would a real one."""
+    from bitsandbytes import functional
+
+    weight = layer.weight
+    options = {
+        name: getattr(weight, name) for name in ("blocksize", "compress_statistics", "quant_type", "quant_storage")
+    }
+    matrix = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
+    codes, state = functional.quantize_4bit(matrix, **options)
+    for owner in filter(None, (state, state.state2)):
+        tensors = {name: x for name, x in vars(owner).items() if isinstance(x, torch.Tensor)}
+        vars(owner).update({name: torch.empty_like(x, device=device) for name, x in tensors.items()})
+    layer.weight = type(weight)(
+        torch.empty_like(codes, device=device), quant_state=state, bnb_quantized=True, **options
+    )
+    layer.quant_state = state
 
 
 def _repeat_rows(trainer: transformers.Trainer, replicas: int) -> None:
