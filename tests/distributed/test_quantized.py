@@ -3,6 +3,7 @@
 import dataclasses
 from functools import partial
 
+import accelerate
 import numpy as np
 import peft
 import pytest
@@ -28,8 +29,10 @@ def qlora(arguments, **options):
 def prepared_by_the_script(arguments):
     """From a checkpoint that is quantized already."""
     load = transformers.AutoModelForCausalLM.from_pretrained
-    load(arguments["model"], quantization_config=four_bits(), device_map="cpu").save_pretrained("four_bits")
-    model = peft.prepare_model_for_kbit_training(load("four_bits"))
+    load(arguments["model"], quantization_config=four_bits(), device_map="cpu").save_pretrained("../four_bits")
+    accelerate.PartialState().wait_for_everyone()  # only the first rank writes
+    model = peft.prepare_model_for_kbit_training(load("../four_bits"))
+    transformers.set_seed(0)
     arguments["model"], arguments["args"].model_init_kwargs = (
         peft.get_peft_model(model, arguments.pop("peft_config")),
         None,
@@ -48,8 +51,9 @@ class StaysQuantized(transformers.TrainerCallback):
 
 
 QLORA = Cell("SFT", lora={"target_modules": "all-linear"}, customise=qlora)
-MXFP4 = Cell("SFT", family="gpt_oss", lora={}, customise=partial(stored_as, "mxfp4"))
-FP8 = Cell("SFT", family="qwen3_moe", lora={}, customise=partial(stored_as, "fp8"))
+UNBALANCED = {"router_aux_loss_coef": 0.0}  # that loss is no sum over ranks
+MXFP4 = Cell("SFT", family="gpt_oss", model=UNBALANCED, lora={}, customise=partial(stored_as, "mxfp4"))
+FP8 = Cell("SFT", family="qwen3_moe", model=UNBALANCED, lora={}, customise=partial(stored_as, "fp8"))
 IN_FLOATS = dataclasses.replace(QLORA, customise=partial(qlora, bnb_4bit_quant_storage="float32"))
 CASES = {
     "QLoRA": (QLORA, Layout()),
