@@ -72,9 +72,8 @@ def self_test() -> None:
     """Raises unless the device's noise is the host's. It costs a process one small program, and draws no seed."""
     seed = torch.tensor([2_718_281, 3_141_592], dtype=torch.int32)
     with torch.no_grad():
-        on_device = upload(seed)
-        drawn, echo = download([_sample(on_device), on_device])
-    has_values = torch.equal(echo, seed)  # not while the device only compiles, or holds only shapes
+        drawn, echo = download(_sample(upload(seed)))
+    has_values = torch.equal(echo, seed + 1)  # not while the device only compiles, or holds only shapes
     if has_values and (wrong := int((drawn != uniform(seed, _SAMPLE)).sum())):
         raise RuntimeError(
             f"The device computed {wrong:,} of {drawn.numel():,} seeded random numbers wrongly, so sampling and "
@@ -84,8 +83,8 @@ def self_test() -> None:
 
 
 @region("the test of seeded noise")
-def _sample(seed: torch.Tensor) -> torch.Tensor:
-    return uniform(seed, _SAMPLE)
+def _sample(seed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return uniform(seed, _SAMPLE), seed + 1
 
 
 def has_dropout(module: nn.Module) -> bool:
