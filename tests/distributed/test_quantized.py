@@ -91,9 +91,9 @@ def test_a_resumed_job_ends_on_the_same_weights(cell, layout):
 
 def test_four_bits_are_refused_with_a_server_and_with_sharding_at_load(tmp_path):
     args = trl.GRPOConfig(tmp_path, use_vllm=True, vllm_mode="server")
-    with pytest.raises(ValueError, match="4-bit.*use_vllm=False"):
+    with pytest.raises(ValueError, match=r"4-bit.*use_vllm=False"):
         trl.GRPOTrainer("unread", args=args, reward_funcs=[], quantization_config=four_bits())
     config = transformers.LlamaConfig()
     config.distributed_config = transformers.distributed.DistributedConfig(tp_size=2)
-    with pytest.raises(ValueError, match="cannot split it.*fsdp=True"):
+    with pytest.raises(ValueError, match=r"cannot split it.*fsdp=True"):
         transformers.modeling_utils.get_hf_quantizer(config, four_bits(), None, True, {})

@@ -85,7 +85,21 @@ def test_four_bits_expand_as_in_bitsandbytes_at_a_size_that_fills_no_block(kind,
     torch.testing.assert_close(copies.with_interfaces(layer).weight, expected, atol=0, rtol=2e-7)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in ("NF4", "MXFP4") else full) for x in MODELS])
+@pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
+def test_a_bf16_model_rounds_where_bitsandbytes_does(compute, given):
+    from bitsandbytes import nn
+
+    def run(layer):
+        values = torch.linspace(-1, 1, 192).view(3, 64).to(given).requires_grad_()
+        (result := layer(values)).square().sum().backward()
+        return result, values.grad
+
+    layer = nn.Linear4bit(64, 32, compute_dtype=compute, quant_type="nf4").bfloat16().to("cpu")
+    torch.testing.assert_close(run(copies.with_interfaces(layer)), run(layer), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "MXFP4" else full) for x in MODELS])
 def test_lora_trains_in_compiled_layers_and_generates(name, tmp_path, messages):
     stock, model = map(adapted, pair(name, tmp_path))
     assert any(map(quantized.is_quantized, model.modules()))
