@@ -1,7 +1,6 @@
 """Tries a host copy of one of PEFT's layers on a few tokens, to find out whether it treats each of them alone."""
 
 import copy
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ _TOKENS, _FIRST = 23, 9  # no size of a layer is likely to be that prime
 _TABLES = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"}
 _AS_TRIED = {"training": True, "_disable_adapters": False, "merged_adapters": [], "quantization_backend": None}
 
-_verdicts: dict[Hashable, str | None] = {}
+_verdicts: dict[object, str | None] = {}
 
 
 def obstacle(layer: nn.Module) -> str | None:
@@ -75,7 +74,7 @@ def _on_host(value: Any, generator: torch.Generator, base: nn.Module) -> Any:
     return copy.copy(value) if isinstance(value, list | set) else value
 
 
-def _kind(value: object) -> Hashable:
+def _kind(value: object) -> object:
     """The classes and options in a layer. Of a number, only whether it is zero chooses what runs."""
     if isinstance(value, nn.Module):
         own = (x for name, x in vars(value).items() if name not in _TABLES and name not in _AS_TRIED)

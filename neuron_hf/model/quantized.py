@@ -91,7 +91,7 @@ def make_room(module: Any, formats: Mapping[str, Any]) -> None:
     module.stored_as = dict(formats)
     if isinstance(module, nn.Linear):
         module.compute_dtype = formats["weight"].dtype  # PEFT starts its adapters in this, and not in the bytes' dtype
-    module.__class__ = _showing_bytes(type(module))
+    module.__class__ = _showing_bytes(module.__class__)
 
 
 def make_expanding(copy: Any) -> None:

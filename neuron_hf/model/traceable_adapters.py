@@ -13,7 +13,8 @@ _WAVEFT_TABLES = ("spectrum", "indices", "wavelet_family", "use_idwt", "scaling"
 
 
 def make_traceable(copy: nn.Module) -> None:
-    if (cls := type(copy)).__module__.startswith("peft."):
+    cls: Any = type(copy)
+    if cls.__module__.startswith("peft."):
         copy.__class__ = _traceable(cls)
         # VB-LoRA's mode turns on only a test for infinite weights, which would wait for the device.
         if _draws_in_vain(copy) or cls.__module__ == "peft.tuners.vblora.layer":

@@ -89,7 +89,10 @@ def test_a_method_runs_in_the_compiled_layer(name):
         assert (ours.grad.cpu() - theirs.grad).norm() <= 1e-4 * theirs.grad.norm() + 1e-6
 
 
-def test_a_block_of_the_row_layout_draws_what_stock_draws(messages):
+@pytest.mark.parametrize(
+    ("name", "options"), [("LOKR", {}), pytest.param("ADALORA", {"total_step": 9}, marks=pytest.mark.full)]
+)
+def test_a_block_of_the_row_layout_is_compiled_and_draws_what_stock_draws(name, options, messages):
     def train(model):
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.get_input_embeddings().register_forward_hook(lambda *_: None)
@@ -98,7 +101,7 @@ def test_a_block_of_the_row_layout_draws_what_stock_draws(messages):
         (loss := model(input_ids=ids, labels=ids).loss).backward()
         return loss.item(), torch.get_rng_state()
 
-    expected, model = train(adapted("LOKR", {})), adapted("LOKR", {}).to("neuron")
+    expected, model = train(adapted(name, options)), adapted(name, options).to("neuron")
     with (boundary := Boundary()).running(), boundary.on_host():
         boundary.intercept(model)
         torch.testing.assert_close(train(model), expected, atol=1e-4, rtol=0)

@@ -280,6 +280,7 @@ ADAPTERS = {
     "repeated layers": peft.LoraConfig(target_modules=["q_proj"], layer_replication=[(0, 1), (0, 1)]),
     "IA3": peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
     "VeRA": peft.VeraConfig(target_modules=["q_proj"], r=4),
+    "LoHa": peft.LoHaConfig(target_modules=["q_proj"], r=4, init_weights=False),
     "LN tuning": peft.LNTuningConfig(target_modules=["input_layernorm"]),
     "trainable tokens": peft.TrainableTokensConfig(target_modules=["embed_tokens"], token_indices=list(range(5, 99))),
 }

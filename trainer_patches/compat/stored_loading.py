@@ -21,7 +21,7 @@ _WAY_OUT = "Load it with `dequantize=True` in its `quantization_config`."
 
 def quantizer_for(config: PreTrainedConfig) -> "_Keeping | None":
     """None leaves the checkpoint to Transformers, which expands it."""
-    saved = getattr(config, "quantization_config", None)
+    saved: Any = getattr(config, "quantization_config", None)
     settings: Any = saved.to_dict() if hasattr(saved, "to_dict") else saved or {}
     layout = getattr(config, "distributed_config", None)
     if settings.get("dequantize") or any(getattr(layout, size, 1) > 1 for size in ("tp_size", "ep_size", "pp_size")):
