@@ -67,7 +67,7 @@ class Pages:
         """Start a row on a prompt, which is prefilled unless an equal one is cached. False if there is no room."""
         fresh = next((first for prompt, first in self._pending.prefills if prompt.key == key), None)
         # The state at the end of a prompt lasts only until its row's first step.
-        known = self._prompts.get(key, []) if fresh is not None or not self._has_states else []
+        known = list(self._prompts.get(key, ()) if fresh is not None or not self._has_states else ())
         if (prompt := self._with_room(known) or self._new_prompt(key, length, known)) is None:
             return False
         if not known:

@@ -22,7 +22,7 @@ from neuron_hf.generation.plan import BURST, Plan
 from neuron_hf.generation.replica import Replica, matrices
 from neuron_hf.generation.sampler import Sampling
 from neuron_hf.generation.scheduler import Request
-from neuron_hf.model import noise, recurrence
+from neuron_hf.model import noise, quantized, recurrence
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.interfaces import bare_forward
 from neuron_hf.shapes.cost_model import LAYERS_A_LAUNCH
@@ -45,16 +45,16 @@ class Settings(NamedTuple):
 
 
 def cache_dtype(architecture: Architecture, autocast: torch.dtype | None) -> torch.dtype:
-    return autocast or getattr(*matrices(architecture.layers[0])[0]).dtype
+    is_quantized = any(map(quantized.is_quantized, (layer := architecture.layers[0]).modules()))
+    return autocast or (architecture.backbone if is_quantized else getattr(*matrices(layer)[0])).dtype
 
 
 def cache_bytes(architecture: Architecture, autocast: torch.dtype | None, plan: Plan) -> int:
     layers, states = filter(None, architecture.structure.attention), filter(None, architecture.structure.states)
     numbers = sum(plan.cached_tokens(x.window) * x.key_heads * (x.key_size + x.value_size) for x in layers)
     carried = sum(math.prod(shape) for state in states for _, shape in state.shapes)
-    return (
-        numbers // architecture.tp_size * cache_dtype(architecture, autocast).itemsize + 4 * (plan.slots + 1) * carried
-    )
+    size = cache_dtype(architecture, autocast).itemsize
+    return numbers // architecture.tp_size * size + 4 * (plan.slots + 1) * carried
 
 
 @contextmanager

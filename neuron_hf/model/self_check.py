@@ -91,7 +91,8 @@ def packed(
     try:
         with watching.WithoutDropout(dropped), watch:
             # The layout's mask counts how often a token is used, and must change nothing.
-            output = stem(input_ids=ids, position_ids=positions, attention_mask=1 + positions % 2, **REQUESTS)
+            mask = None if any(map(recurrence.is_recurrent, layers)) else 1 + positions % 2
+            output = stem(input_ids=ids, position_ids=positions, attention_mask=mask, **REQUESTS)
     finally:
         decoder.eval()
     found.append(output.last_hidden_state)

@@ -1,13 +1,13 @@
 """The size of a model, as the cost model needs it."""
 
-from collections.abc import Iterable
+import math
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from neuron_hf.model import shards
+from neuron_hf.model import quantized, shards
 from neuron_hf.model.structure import of_first_layer
 from neuron_hf.shapes.cost_model import LAYERS_A_LAUNCH, QWEN3_0_6B, Work
 
@@ -17,9 +17,7 @@ def work_of(model: PreTrainedModel) -> Work:
     blocks: list[nn.Module] = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
     if not blocks:
         return QWEN3_0_6B
-    weights = weights_met(
-        (x for block in blocks for x in block.parameters()), getattr(config, "num_experts_per_tok", None)
-    )
+    weights = sum(weights_met(block, getattr(config, "num_experts_per_tok", None))[0] for block in blocks)
     heads, head_size = getattr(config, "num_attention_heads", None), getattr(config, "head_dim", None)
     width = heads * head_size if heads and head_size else getattr(config, "hidden_size", 0)
     return Work(
@@ -32,7 +30,10 @@ def work_of(model: PreTrainedModel) -> Work:
     )
 
 
-def weights_met(weights: Iterable[nn.Parameter], experts_a_token: int | None) -> float:
-    """Those that a token is multiplied by. Experts are stacked, and it meets only a few."""
-    matrices = (weight for weight in weights if weight.ndim > 1)
-    return sum(x.numel() * (experts_a_token / len(x) if experts_a_token and x.ndim == 3 else 1) for x in matrices)
+def weights_met(block: nn.Module, experts_a_token: int | None) -> tuple[float, float]:
+    """Those that a token is multiplied by, and the trained ones among them. Of stacked experts it meets only a few."""
+    met = [0.0, 0.0]
+    for shape, is_trained in (entry for part in block.modules() for entry in quantized.weight_shapes(part)):
+        share = experts_a_token / shape[0] if experts_a_token and len(shape) == 3 else len(shape) > 1
+        met[is_trained] += math.prod(shape) * share
+    return sum(met), met[True]

@@ -36,11 +36,11 @@ def note_layers(architecture: Architecture, passes: Sequence[Pass], depths: np.n
     for layer, attention, again in zip(
         architecture.layers, architecture.structure.attention, recomputed.T, strict=True
     ):
-        weights = list(layer.parameters())
-        trained = [weight for weight in weights if weight.requires_grad and torch.is_grad_enabled()]
+        met, trained = weights_met(layer, chosen)
+        trained *= torch.is_grad_enabled()
         goes_back |= bool(trained)
-        forward = 2 * weights_met(weights, chosen) / ranks
-        a_token = forward * (1 + goes_back) + 2 * weights_met(trained, chosen) / ranks
+        forward = 2 * met / ranks
+        a_token = forward * (1 + goes_back) + 2 * trained / ranks
         attention = attention or Attention(None, 0, 0, 0, 0)
         heads, window = attention.heads / ranks, attention.window or lengths.max()
         needed = 2 * heads * (attention.key_size + attention.value_size) * np.minimum(seen, window).sum()

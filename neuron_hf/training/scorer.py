@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from neuron_hf.backend.transfer import fetch, upload
 from neuron_hf.distributed import barriers, fsdp, host_group
 from neuron_hf.distributed.local_modules import local_module
-from neuron_hf.model import shards, wrappers
+from neuron_hf.model import shards, traceable_adapters, wrappers
 from neuron_hf.model.architecture import Architecture, examine
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.precision import compute_dtype
@@ -169,6 +169,7 @@ class Scorer:
         architecture = self.architecture
         positions = depths if batch.position_ids is None else batch.position_ids.expand(ids.shape).numpy()
         self._check_range(ids[is_computed], positions[is_computed])
+        traceable_adapters.draw_as_stock(architecture.backbone)
         keys = None if is_masked or is_noisy(architecture) else (positions.astype(np.int64) << 32) + ids
         unmasked = batch.attention_mask.expand(ids.shape).numpy() if is_masked else None  # type: ignore[union-attr]
         sequences = Sequences(spans, ids.shape, keys, architecture.structure.windows, unmasked)

@@ -41,6 +41,7 @@ _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _MODULE = "torch.nn.modules.module"
 _DECOMPOSITIONS = "torch_neuronx.neuron_dynamo_backend.decompositions"
 _GENERATION = "transformers.generation.utils:GenerationMixin"
+_FP8 = "transformers.quantizers.quantizer_finegrained_fp8:FineGrainedFP8HfQuantizer"
 _GENERATING = ("GRPO", "RLOO", "Distillation")
 
 # The inspection, the copies of a model, the warm-up, and compiled regions.
@@ -55,6 +56,10 @@ _CORE = [
     *_has(f"{_MODULE}:Module", "_call_impl _compiled_call_impl", RUN),
     *_has("torch:Tensor", "_backward_hooks _post_accumulate_grad_hooks _base _version", RUN),
     *_has("torch", "_C _dynamo _functorch _foreach_copy_", RUN),
+    *_has("torch", "_foreach_add_ _foreach_mul_ _foreach_norm _foreach_zero_", RUN),
+    *_has("torch:_C", "_dispatch_has_kernel_for_dispatch_key", RUN),
+    *_has("torch:ops.aten", "_scaled_dot_product_fused_attention_overrideable", RUN),
+    *_has("torch:ops.aten", "_scaled_dot_product_fused_attention_overrideable_backward", RUN),
     *_has("torch.utils", "_pytree", RUN),
     *_has("torch._dynamo.config", "_make_closure_patcher", RUN),
     *_uses("torch._dynamo.eval_frame", "_orig_mod _torchdynamo_disable", RUN),
@@ -71,6 +76,8 @@ _CORE = [
     *_has("accelerate.state:PartialState", "_shared_state", RUN),
     *_has("accelerate.state:AcceleratorState", "_shared_state", RUN),
     *_uses("accelerate.accelerator", "_original_forward", RUN),
+    *_has("peft.tuners.tuners_utils:BaseTunerLayer", "_disable_adapters", RUN),
+    *_has("peft.tuners.frod.layer:Linear", "_get_frod_tensors _sparse_activation_mm", COMMANDS),
     *_uses("datasets.arrow_dataset", "_indices", RUN),
 ]
 
@@ -136,6 +143,13 @@ _ADAPTERS = [
     *_has("transformers.training_args:TrainingArguments", "_validate_args", "gpu_arguments"),
     *_has("torch", "_foreach_div_", "loss_scaling"),
     *_has(_MODEL, "_check_and_adjust_attn_implementation", "gpu_kernels"),
+    *_has("peft.tuners.tuners_utils:BaseTuner", "_inject_parameters _check_merge_allowed", "stored_size"),
+    *_has(
+        "transformers.quantizers.base:HfQuantizer", "_process_model_before_weight_loading _dequantize", "stored_size"
+    ),
+    *_uses("transformers.modeling_utils", "_keep_in_fp32_modules _is_hf_initialized", "stored_size"),
+    *_has(_FP8, "_normalize_modules_to_not_convert", "stored_size", ">=5.27"),
+    *_has("transformers.integrations.finegrained_fp8:Fp8Dequantize", "_dequantize_one", COMMANDS, ">=5.27"),
     *_has("torch.cuda", "_lazy_init", "cuda_calls"),
     *_has("accelerate.utils.operations", "_gpu_gather _neuron_gather_object", "host_collectives"),
     *_has("accelerate.utils.operations", "_neuron_broadcast_object_list", "host_collectives"),

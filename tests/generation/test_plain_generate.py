@@ -183,7 +183,7 @@ def prompt_tuned():
     ("make", "named"),
     [
         (prompt_tuned, "prompt tuning"),
-        (lambda: tiny.make_model("bloom"), "attention"),
+        (lambda: tiny.make_model("bloom"), "Bloom"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")

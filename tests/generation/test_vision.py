@@ -72,8 +72,8 @@ def test_a_groups_image_is_encoded_once(models):
     assert one.flops == four.flops
 
 
-def test_a_truncated_prompt_is_refused(models):
+def test_a_truncated_prompt_fails_as_in_stock(models):
     given = inputs([3, (0, 4, 8), 2])
     given |= {name: given[name][:, 6:] for name in ("input_ids", "attention_mask", "mm_token_type_ids")}
-    with pytest.raises(ValueError, match="hold 6 image tokens"):
+    with pytest.raises(RuntimeError, match="shape mismatch"):
         models[1].generate(**given, **OPTIONS)

@@ -12,7 +12,7 @@ def chat_lengths(rng, count, median=250, cap=1024):
 
 
 def rows_for(plan, lengths):
-    return plan.deal(np.array(lengths), np.ones(len(lengths), int), plan.usable(max(lengths), sum(lengths)))
+    return plan.deal(np.array(lengths), np.ones(len(lengths), int), plan.usable(int(max(lengths)), int(sum(lengths))))
 
 
 def run_of(batches):

@@ -92,7 +92,7 @@ def on_device(length, window, heads=4, key_heads=2, is_compiled=False, **options
     return spent, torch.neuron.max_memory_allocated() - resting
 
 
-@pytest.mark.parametrize(("length", "window", "heads"), [(896, None, 4), (1024, 24, 4), (4096, 128, 32)])
+@pytest.mark.parametrize(("length", "window", "heads"), [(640, None, 4), (1024, 24, 4), (4096, 128, 32)])
 def test_every_part_gets_the_flash_kernel(length, window, heads):
     spent, _ = on_device(length, window, heads, is_compiled=heads == 4, s_aux=torch.zeros(heads))
     assert spent.flash_attentions > 2 and (spent.plain_attentions, spent.fallbacks) == (0, 0)

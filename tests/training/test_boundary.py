@@ -97,7 +97,7 @@ def test_dynamo_traces_no_more_for_28_layers_than_for_4():
         log_probs(scorer_of(model.get_base_model()), random_ids(2, 9)).sum().backward()
         return dynamo_counters["stats"]["unique_graphs"] - before
 
-    assert traces(28) == traces(4) == 5  # rotary, layer, norm, and the head's two
+    assert traces(28) == traces(4) == 6  # embedding, rotary, layer, norm, and the head's two
 
 
 def test_lora_dropout_gives_the_same_gradients_with_checkpointing():

@@ -50,7 +50,7 @@ class Rows(NamedTuple):
         window = window if window and window < first.size(1) else None
         if unfolding := self.unfolding if window else None:
             operands = [x.index_select(0, unfolding.to_cells) for x in operands]
-            first = last = unfolding.owners
+            first, last = unfolding.owners, unfolding.owners.clone()  # Dynamo passes no tensor twice to a function
         q, k, v = (x.view(*first.shape, *x.shape[1:]).transpose(1, 2) for x in operands)
         scale = options.get("scaling") or query.size(3) ** -0.5
         softcap, dropout = options.get("softcap") if self.caps_scores else None, options.get("dropout") or 0.0
