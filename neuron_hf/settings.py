@@ -10,6 +10,7 @@ VARIABLES = {
     "NEURON_HF_VLLM_FOLDER": "Where weights go on their way to a vLLM server. By default, under `output_dir`.",
     "NEURON_HF_HEAD": "`torch`, or `nki` for the NKI kernels of the LM head. By default, what `verify` recorded.",
     "NEURON_HF_RECOMPUTE": "`1` recomputes every checkpointed layer. By default, only those that do not fit are.",
+    "NEURON_HF_EP_SIZE": "Over how many of its FSDP2 ranks a model's experts are spread. By default, 1.",
     "NEURON_HF_CACHE_DIR": "The folder of the compile cache. By default, `~/.cache/neuron-hf/compiled`.",
     "NEURON_HF_STRICT": "`1` ends a run at a late compile, which otherwise warns.",
     "NEURON_HF_RESUME": "`any` resumes another job's checkpoint. Recipes and `neuron-hf run` set `same-job`.",

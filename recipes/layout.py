@@ -6,7 +6,8 @@ from typing import Any
 from neuron_hf import hardware
 from neuron_hf.errors import UsageError
 
-FIELDS = {"instance": "str", "nodes": "int", "cores_per_node": "int", "dp_shard": "int | str", "tp": "int"}
+FIELDS = {"instance": "str", "nodes": "int", "cores_per_node": "int", "dp_shard": "int | str"}
+FIELDS |= dict.fromkeys(("tp", "cp", "ep"), "int")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Hardware:
     dp_replicate: int
     dp_shard: int
     tp: int
+    cp: int = 1
+    ep: int = 1  # of the ranks that `dp_shard` and `cp` count
 
     @property
     def cores(self) -> int:
@@ -24,24 +27,35 @@ class Hardware:
 
     @property
     def sharded(self) -> bool:
-        return self.dp_shard * self.tp > 1
+        return self.dp_shard * self.cp * self.tp > 1
+
+    @property
+    def data_ranks(self) -> int:
+        return self.dp_replicate * self.dp_shard
 
     def __str__(self) -> str:
         if self.nodes > 1:
             place = f"{self.nodes} x {self.instance}, {self.cores} cores"
         else:
             place = f"{self.instance}, {self.cores} core{'s' * (self.cores > 1)}"
-        sizes = {"DP": self.dp_replicate, "FSDP": self.dp_shard, "TP": self.tp}
+        sizes = {"DP": self.dp_replicate, "FSDP": self.dp_shard, "CP": self.cp, "TP": self.tp}
         split = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+        split += f", EP {self.ep}" * (self.ep > 1)
         return f"{place}: {split}" if split else place
 
 
 def lay_out(
-    instance: str = "trn2.3xlarge", nodes: int = 1, cores_per_node: int = 1, dp_shard: int | str = 1, tp: int = 1
+    instance: str = "trn2.3xlarge",
+    nodes: int = 1,
+    cores_per_node: int = 1,
+    dp_shard: int | str = 1,
+    tp: int = 1,
+    cp: int = 1,
+    ep: int = 1,
 ) -> Hardware:
-    """`dp_shard="all"` takes every core that `tp` leaves. Whatever both leave holds replicas."""
+    """`dp_shard="all"` takes every core that `tp` and `cp` leave. Whatever all three leave holds replicas."""
     machine, cores = hardware.instance(instance), nodes * cores_per_node
-    for name, size in {"nodes": nodes, "cores_per_node": cores_per_node, "tp": tp}.items():
+    for name, size in {"nodes": nodes, "cores_per_node": cores_per_node, "tp": tp, "cp": cp, "ep": ep}.items():
         if size < 1:
             raise UsageError(f"hardware.{name} must be at least 1, not {size}")
     if cores_per_node > machine.cores:
@@ -50,17 +64,24 @@ def lay_out(
         raise UsageError(f"a {instance} has no EFA to join {nodes} nodes; set hardware=many-nodes")
     if cores_per_node % tp:
         raise UsageError(f"hardware.tp is {tp}, which does not divide a node's {cores_per_node} cores")
-    if dp_shard == "all":
-        dp_shard = cores // tp
-    if isinstance(dp_shard, str) or dp_shard < 1 or cores // tp % dp_shard:
-        raise UsageError(f"hardware.dp_shard must be `all` or divide {cores // tp} (cores / tp), not {dp_shard!r}")
-    return Hardware(machine.name, nodes, cores_per_node, cores // tp // dp_shard, dp_shard, tp)
+    if cores // tp % cp:
+        raise UsageError(f"hardware.cp is {cp}, which does not divide {cores // tp} (cores / tp)")
+    left = cores // tp // cp
+    dp_shard = left if dp_shard == "all" else dp_shard
+    if isinstance(dp_shard, str) or dp_shard < 1 or left % dp_shard:
+        raise UsageError(f"hardware.dp_shard must be `all` or divide {left} (cores / tp / cp), not {dp_shard!r}")
+    if dp_shard * cp % ep or min(ep, tp) > 1:
+        raise UsageError(f"hardware.ep is {ep}. It must divide {dp_shard * cp} (dp_shard x cp), and needs a tp of 1")
+    return Hardware(machine.name, nodes, cores_per_node, left // dp_shard, dp_shard, tp, cp, ep)
 
 
 def check_heads(layout: Hardware, model_config: dict[str, Any]) -> None:
     heads = model_config.get("text_config", model_config).get("num_key_value_heads")
     if isinstance(heads, int) and heads % layout.tp:
         raise UsageError(f"hardware.tp is {layout.tp}, which must divide the model's {heads} key-value heads")
+    heads = model_config.get("text_config", model_config).get("num_attention_heads")
+    if isinstance(heads, int) and heads % (ranks := layout.tp * layout.cp):
+        raise UsageError(f"hardware.tp x hardware.cp is {ranks}, which must divide the model's {heads} attention heads")
 
 
 def accelerate_config(layout: Hardware) -> dict[str, Any]:
@@ -82,5 +103,6 @@ def accelerate_config(layout: Hardware) -> dict[str, Any]:
         }
     if layout.sharded and layout.dp_shard < layout.cores:
         sizes = {"dp_replicate": layout.dp_replicate, "dp_shard": layout.dp_shard, "tp": layout.tp}
+        sizes |= {"cp": layout.cp} if layout.cp > 1 else {}
         config["parallelism_config"] = {f"parallelism_config_{name}_size": size for name, size in sizes.items()}
     return config

@@ -2,6 +2,6 @@ description: Full SFT of a mixture of experts
 model: mixtral-8x7b
 task: sft
 hardware: many-nodes
-hardware.nodes: 8  # one layer's experts, gathered and at work, take 22 GiB of each core
-max_length: 1024
+hardware.ep: 2  # a whole layer's experts, gathered and with their gradients, would fill a core
+max_length: 4096
 learning_rate: 1.0e-5

@@ -66,6 +66,8 @@ def build_trainer(recipe: Recipe, parsed: Parsed, train: Any, test: Any = None, 
         reward_model = parsed.script.reward_model_name_or_path
         functions = [reward_function(name) for name in parsed.script.reward_funcs or []]
         options["reward_funcs"] = [reward_model, *functions] if reward_model else functions
+    if recipe.hardware.ep > 1:  # Accelerate's config has no place for it
+        os.environ["NEURON_HF_EP_SIZE"] = str(recipe.hardware.ep)
     try:
         return getattr(trl, f"{recipe.trainer.upper()}Trainer")(**options | extra)
     except peft.NoMatchingPeftModuleError as error:
@@ -98,10 +100,15 @@ def _checkpoint(training: Any) -> str | None:
 
 def _compare_launch(recipe: Recipe, ranks: int) -> None:
     sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true" or bool(recipe.arguments.get("fsdp"))
-    tp = int(os.environ.get("PARALLELISM_CONFIG_TP_SIZE", "1"))
-    if (ranks, sharded, tp) != (recipe.hardware.cores, recipe.hardware.sharded, recipe.hardware.tp):
+    tp, cp = (int(os.environ.get(f"PARALLELISM_CONFIG_{axis}_SIZE", "1")) for axis in ("TP", "CP"))
+    if (ranks, sharded, tp, cp) != (
+        recipe.hardware.cores,
+        recipe.hardware.sharded,
+        recipe.hardware.tp,
+        recipe.hardware.cp,
+    ):
         log.announce(
             f"warning: {recipe.name} is laid out for {recipe.hardware}, but this launch has {ranks} rank(s), "
-            f"{f'sharded with TP {tp}' if sharded else 'not sharded'}. The launch wins, so the global batch or the "
+            f"{f'sharded with TP {tp} and CP {cp}' if sharded else 'not sharded'}. The launch wins, so the global batch or the "
             "memory differs. `neuron-hf recipes NAME --accelerate` prints the config that matches."
         )

@@ -55,11 +55,11 @@ def agree(architecture: Architecture, ids: np.ndarray, longest: int, memory: int
     lengths, memories, checksums = host_group.gather(mine).unbind(1)
     if not lengths.all():
         raise Unsupported("another rank cannot pack its call")
-    backbone, size = architecture.backbone, architecture.tp_size
+    backbone, size = architecture.backbone, architecture.tp_size * architecture.cp_size
     _check_alike(checksums.reshape(-1, size))
     own_units = {part for part in backbone.children() if isinstance(part, FSDPModule)}
     gathers_each_pass = bool(own_units - {backbone.get_input_embeddings(), *architecture.tail})
-    return Ranks(int(lengths.max()), int(memories.min()), size > 1, gathers_each_pass)
+    return Ranks(int(lengths.max()), int(memories.min()), size * architecture.ep_size > 1, gathers_each_pass)
 
 
 def decline() -> None:
@@ -78,7 +78,7 @@ def agree_on_prompts(requests: list[tuple[Any, ...]], tp_size: int) -> None:
 def _check_alike(by_group: torch.Tensor) -> None:
     if (by_group != by_group[:, :1]).any():
         raise RuntimeError(
-            "The ranks of a tensor-parallel group were given different batches. The dataset, its transforms, tools and "
+            "The ranks of a tensor- or context-parallel group were given different batches. The dataset, its transforms, tools and "
             "callbacks must give the same inputs on each of them: seed what is random, and do not split by rank."
         )
 

@@ -4,11 +4,12 @@ Compiled regions get these, so they never meet a DTensor, a sharding hook or a c
 """
 
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from neuron_hf.distributed.exchange import Peers
 from neuron_hf.distributed.tensor_parallel import Block, SplitEmbedding, SplitHead, TPGroup, group_of
 from neuron_hf.model import copies, shards
 
@@ -36,6 +37,10 @@ class _Copier:
         for name, weight in module._parameters.items():
             if weight is not None:
                 vars(local)["_parameters"][name] = self._weight(module, weight, inside or block)
+        if meshes := [mesh for mesh in map(shards.expert_mesh, module._parameters.values()) if mesh is not None]:
+            vars(local)["expert_peers"] = Peers.of(meshes[0])
+        elif hasattr(local, "parameter_name") and hasattr(inner := local.get_base_layer(), "expert_peers"):  # type: ignore[operator]
+            _keep_own_experts(local, inner.expert_peers)
         if block:
             return Block(local, block)
         if not inside and (tp_group := group_of(module._parameters.get("weight"))):
@@ -53,6 +58,15 @@ class _Copier:
         plain = inside.shared(plain)
         # Every rank adds the bias of a row-wise layer to its share of the sum.
         return plain / inside.size if shards.split_dimension(getattr(owner, "weight", None)) == 1 else plain
+
+
+def _keep_own_experts(lora: Any, peers: Peers) -> None:
+    """Every rank holds LoRA's factors for all experts, and finds the gradients of its own."""
+    for down, up in zip(lora.lora_A.values(), lora.lora_B.values(), strict=True):
+        down._parameters["weight"] = peers.own_part(down.weight)
+        by_expert = up.weight.view(len(up.weight), -1, lora.num_experts).movedim(2, 0)
+        up._parameters["weight"] = peers.own_part(by_expert).movedim(0, 2).flatten(1)
+    lora.num_experts //= peers.size
 
 
 def _group_of_block(module: nn.Module) -> TPGroup | None:

@@ -20,7 +20,7 @@ class Replicas:
     def __init__(self, model: PreTrainedModel) -> None:
         fsdp.reshard(model)
         self._weights = [each for each in model.parameters() if each.requires_grad and not shards.is_fsdp_shard(each)]
-        tp_size = shards.tp_size(model)
+        tp_size = shards.tp_size(model) // shards.cp_size(model)
         meshes = [model._mesh_manager.get_mesh(axis) for axis in ("dp_replicate", "fsdp")]
         self._groups = [mesh.get_group() for mesh in meshes if mesh.size() > 1]
         for weight in self._weights:

@@ -308,6 +308,8 @@ def _examined(model: PreTrainedModel) -> Architecture:
         raise Unsupported(f"{type(model).__name__} has no language-model head")
     if any(weight.device.type != DEVICE for weight in model.parameters()):
         raise Unsupported(f"some of the model's weights are not on `{DEVICE}`")
+    if architecture.ep_size > 1:
+        raise Unsupported("its experts are spread over ranks")
     check_replicable(model)
     return architecture
 

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from neuron_hf.model import discovery, inspection, shards
+from neuron_hf.model import discovery, experts, inspection, shards
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.structure import Structure
 
@@ -18,6 +18,8 @@ class Architecture:
     backbone: PreTrainedModel  # the text model, without the head or any tower
     structure: Structure
     tp_size: int = 1  # ranks that share the heads, under tensor parallelism
+    cp_size: int = 1
+    ep_size: int = 1
 
     def of(self, model: PreTrainedModel) -> "Architecture":
         """The same, for a copy of the model."""
@@ -63,7 +65,8 @@ def examine(model: PreTrainedModel, outermost: nn.Module | None = None, may_recu
         raise Unsupported("FSDP shards the text model in one unit with its towers")
     discovery.check_causal(architecture.backbone)
     _check_layers(architecture.layers, architecture.config, structure)
-    return replace(architecture, tp_size=shards.split_size(architecture.layers[0]))
+    sizes = {"cp_size": shards.cp_size(model), "ep_size": shards.ep_size(model)}
+    return replace(architecture, tp_size=shards.split_size(architecture.layers[0]), **sizes)  # type: ignore[arg-type]
 
 
 def packs(config: PreTrainedConfig) -> bool:
@@ -80,9 +83,10 @@ def _check_sharding(model: PreTrainedModel) -> None:
     if reason := shards.tp_obstacle(model):
         raise Unsupported(f"{type(model).__name__} is split over ranks, and {reason}")
     layout = getattr(model.config, "distributed_config", None)
-    for option in ("ep_size", "pp_size"):
-        if (getattr(layout, option, None) or 1) > 1:
-            raise Unsupported(f"the model is loaded with `{option}`")
+    if (getattr(layout, "pp_size", None) or 1) > 1:
+        raise Unsupported("the model is loaded with `pp_size`")
+    if shards.ep_size(model) > 1 and shards.tp_size(model) > shards.cp_size(model):
+        raise Unsupported("the model is loaded with both `ep_size` and `tp_size`")
     if getattr(layout, "fsdp_cpu_offload", False):
         raise Unsupported("the model is loaded with `fsdp_cpu_offload`")
 
@@ -106,7 +110,7 @@ def _check_layers(layers: tuple[nn.Module, ...], config: PreTrainedConfig, struc
             raise Unsupported(f"layer {index} has other parts than its config describes")
         for part in layer.modules():
             state = vars(part)
-            if part is not layer and isinstance(part, FSDPModule):
+            if part is not layer and isinstance(part, FSDPModule) and not experts.are_stacked(part):
                 raise Unsupported("FSDP shards the parts of a layer one by one")
             if state.get("layer_idx", index) != index:
                 raise Unsupported(f"layer {state['layer_idx']} has been moved to place {index}")

@@ -1,4 +1,4 @@
-"""Reading a sharded model, whoever sharded it. FSDP2 cuts rows, and tensor parallelism uses the mesh axis "tp"."""
+"""Reading a sharded model, whoever sharded it. FSDP2 cuts rows, and the mesh axes "tp" and "ep" split the work."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-TP = "tp"
+TP, EP = "tp", "ep"
 _TP_STYLES = frozenset({"colwise", "rowwise", "replicated_with_grad_allreduce", "embedding_rowwise"})
 
 
@@ -29,8 +29,24 @@ def own_class(module: nn.Module) -> type:
 
 
 def tp_size(model: PreTrainedModel) -> int:
-    """How many ranks share a batch, under Transformers' tensor parallelism."""
+    """How many ranks share a batch, under Transformers' tensor parallelism and our context parallelism."""
     return getattr(model, "_tp_size", None) or 1
+
+
+def cp_size(model: PreTrainedModel) -> int:
+    """Into how many groups those fall that hold different tokens of it."""
+    return vars(model).get("neuron_cp_size", 1)
+
+
+def ep_size(model: PreTrainedModel) -> int:
+    return getattr(getattr(model.config, "distributed_config", None), "ep_size", None) or 1
+
+
+def expert_mesh(weight: object) -> Any | None:
+    """The ranks over which expert parallelism spreads this stack of experts."""
+    if isinstance(weight, DTensor) and EP in _axes(weight):
+        return weight.device_mesh[EP] if weight.device_mesh.ndim > 1 else weight.device_mesh
+    return None
 
 
 def tensor_mesh(weight: object) -> Any | None:
@@ -55,7 +71,7 @@ def split_size(module: nn.Module) -> int:
 
 def tp_obstacle(model: PreTrainedModel) -> str | None:
     """Why this model's tensor parallelism cannot run on plain tensors."""
-    if tp_size(model) == 1:
+    if tp_size(model) == cp_size(model):
         return "its weights were split by other code than Transformers'" if split_size(model) > 1 else None
     plan = {name: style for name, style in model.tp_plan.items() if name != "lm_head"}
     if others := sorted(set(plan.values()) - _TP_STYLES):
@@ -76,7 +92,7 @@ def own_range(size: int, rank: int, ranks: int) -> range:
 
 
 def is_fsdp_shard(weight: object) -> bool:
-    return isinstance(weight, DTensor) and any(axis != TP for axis in _axes(weight))
+    return isinstance(weight, DTensor) and any(axis not in (TP, EP) for axis in _axes(weight))
 
 
 def stored(weight: torch.Tensor) -> torch.Tensor:

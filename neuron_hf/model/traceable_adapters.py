@@ -90,9 +90,17 @@ def _on_parameters(wrapper: Any, *args: object, **kwargs: object) -> object:
     while hasattr(wrapper, "base_layer"):
         weight = weights.get(wrapper.parameter_name, wrapper.get_param())
         for name in _applied(wrapper, wrapper.lora_A):
-            weight = weight + wrapper.get_delta_weight(name)
+            weight = weight + _stacked_delta(wrapper, name, weight)
         weights[wrapper.parameter_name], wrapper = weight, wrapper.base_layer
     return torch.func.functional_call(wrapper, weights, args, kwargs)
+
+
+def _stacked_delta(wrapper: Any, name: str, weight: Tensor) -> Tensor:
+    """PEFT takes a stack of one expert, which expert parallelism may leave, for a plain matrix."""
+    if weight.ndim == 2 or len(weight) > 1:
+        return wrapper.get_delta_weight(name)
+    left, right, scale = wrapper.get_delta_factors(name)
+    return left @ right * scale
 
 
 def _on_columns(layer: Any, values: Tensor) -> Tensor:

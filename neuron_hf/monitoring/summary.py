@@ -2,16 +2,22 @@
 
 import time
 from collections import Counter
+from types import ModuleType
 from typing import NamedTuple
 
 from neuron_hf import backend
 from neuron_hf.backend import aws
 from neuron_hf.shapes.cost_model import CHIPS
-from neuron_hf.training import arithmetic
 
 SETTLING_STEPS = 2  # the optimizer compiles in the first, and DDP rebuilds its buckets in the second
 PREFIX = "neuron/"
 _OF_THIS_CPU = " (on this CPU; it says nothing of Trainium)"
+
+
+def _arithmetic() -> ModuleType:
+    from neuron_hf.training import arithmetic  # it loads the models' code, and an adapter imports this module early
+
+    return arithmetic
 
 
 class Pace(NamedTuple):
@@ -38,7 +44,7 @@ class Summary:
     def resume(self) -> None:
         """What has happened since the last step is no part of the next."""
         self._since = time.perf_counter(), backend.counters().syncs or 0
-        self._arithmetic_before = arithmetic.so_far()
+        self._arithmetic_before = _arithmetic().so_far()
 
     def excuse(self, programs: int) -> None:
         """They are not late: an evaluation that could not be foreseen has run for the first time."""
@@ -93,7 +99,7 @@ class Summary:
             rows["tokens a second"] = f"{rate:,.0f}{_OF_THIS_CPU if device.emulated else ''}"
             if not device.emulated and (mfu := self._mfu(rate)) is not None:
                 rows["MFU"] = f"{mfu:.1%} of {self._peak_flops() / 1e12:,.1f} TFLOPS, the bf16 peak of the run's cores"
-        if excess := arithmetic.over_the_minimum(self._arithmetic):
+        if excess := _arithmetic().over_the_minimum(self._arithmetic):
             parts = ", ".join(f"{name} {share:.2f}" for name, share in excess.items() if round(share, 2))
             rows["FLOPs"] = f"{1 + sum(excess.values()):.2f} times the minimum" + f" ({parts})" * bool(parts)
         if end.programs is None:

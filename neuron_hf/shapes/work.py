@@ -13,7 +13,7 @@ from neuron_hf.shapes.cost_model import LAYERS_A_LAUNCH, QWEN3_0_6B, Work
 
 
 def work_of(model: PreTrainedModel) -> Work:
-    config, tp_size = of_first_layer(model.config), shards.split_size(model)
+    config, tp_size = of_first_layer(model.config), shards.split_size(model) * shards.cp_size(model)
     blocks: list[nn.Module] = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
     if not blocks:
         return QWEN3_0_6B

@@ -29,7 +29,10 @@ totals: Counter[str] = Counter()
 
 def note_layers(architecture: Architecture, passes: Sequence[Pass], depths: np.ndarray, recomputed: np.ndarray) -> None:
     """`recomputed` is [passes, layers]."""
-    chosen, ranks = getattr(architecture.config, "num_experts_per_tok", None), architecture.tp_size
+    chosen, ranks = (
+        getattr(architecture.config, "num_experts_per_tok", None),
+        architecture.tp_size * architecture.cp_size,
+    )
     seen = np.concatenate([depths.ravel()[x.placed.tokens[x.placed.tokens != PADDING]] for x in passes]) + 1
     slots, lengths = (np.array([getattr(x.shape, name) for x in passes]) for name in ("tokens", "length"))
     goes_back, codes = False, passes[0].rows.sequences * (passes[0].rows.sequences > 1)

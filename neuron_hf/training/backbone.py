@@ -13,6 +13,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from neuron_hf.backend import regions
 from neuron_hf.backend.regions import region
 from neuron_hf.backend.transfer import upload
+from neuron_hf.distributed.context_parallel import CPGroup
+from neuron_hf.distributed.exchange import Peers
 from neuron_hf.hardware import TOPK_LIMIT
 from neuron_hf.model import copies, inspection, interfaces, noise, origins, shards
 from neuron_hf.model.architecture import Architecture
@@ -35,16 +37,20 @@ def is_noisy(architecture: Architecture) -> bool:
 class Left(NamedTuple):
     """What the passes leave, in pieces of one size."""
 
-    hidden: tuple[Tensor, ...]  # [slots, width]
-    router_logits: tuple[Tensor, ...]  # [routers, slots, experts], if they were asked for
+    hidden: tuple[Tensor, ...]  # [slots, width] of this rank
+    router_logits: tuple[Tensor, ...]  # [routers, slots, experts] of all, if they were asked for
 
 
 class Backbone:
     """One call. The stock forward still prepares each layer's arguments, on a copy."""
 
-    def __init__(self, architecture: Architecture, passes: Sequence[Pass], plan: Plan, is_sharded: bool) -> None:
+    def __init__(
+        self, architecture: Architecture, passes: Sequence[Pass], plan: Plan, is_sharded: bool, context: CPGroup | None
+    ) -> None:
         self._architecture, self._passes, self._is_sharded = architecture, passes, is_sharded
-        self.pieces = Pieces([each.shape.tokens for each in passes], plan.piece)
+        self.pieces = Pieces([each.shape.tokens for each in passes], plan.piece, architecture.cp_size)
+        self._peers, self._rank = (context.peers, context.rank) if context else (None, 0)
+        self._longest = plan.shapes[-1].tokens // architecture.cp_size
         self._may_split = plan.is_open
         self.lease = keeping.Lease()
         self.recomputed = np.zeros((len(passes), len(architecture.layers)), bool)
@@ -56,24 +62,27 @@ class Backbone:
     def run(self, ids: np.ndarray, positions: np.ndarray, layers_a_program: int, with_routers: bool) -> Left:
         architecture, table = self._architecture, self._architecture.backbone.get_input_embeddings()
         own_ids = [each.placed.take(ids) for each in self._passes]
-        embedded = layers.within([table], partial(self._look_up, table, upload(self.pieces.on_host(own_ids))))()
+        embedded = layers.within(
+            [table], partial(self._look_up, table, upload(self.pieces.on_host(own_ids)[:, self._rank]))
+        )()
         entries = zip(self._passes, own_ids, self.pieces.split(embedded), strict=True)
         hiddens, calls = zip(*(self._enter(*entry, positions) for entry in entries), strict=True)
         del embedded, entries
-        groups, rows = architecture.structure.groups(layers_a_program), [each.rows for each in self._passes]
+        groups = architecture.structure.groups(layers_a_program)
+        rows = [each.rows._replace(peers=self._peers) for each in self._passes]
         self.lease.hold((len(groups) + 2) * sum(hidden.nbytes for hidden in hiddens))
         watch = partial(_watch_routers, architecture.structure.router if with_routers else None)
         routers: list[list[Tensor]] = [[] for _ in rows]
         for own in groups:
             members, windows = architecture.layers[own], architecture.structure.windows[own]
             seeds = [self._seeds(len(members)) if any(map(inspection.drops_out, members)) else None for _ in rows]
-            group = Group(members, windows, watch, self._is_sharded, self.lease)
+            group = Group(members, windows, watch, self._is_sharded, self.lease, self._longest)
             outputs, recomputed = group.run(hiddens, [each[own] for each in calls], rows, seeds)
             hiddens, self.recomputed[:, own] = tuple(output[0] for output in outputs), np.array(recomputed)[:, None]
             routers = [[*earlier, *output[1:]] for earlier, output in zip(routers, outputs, strict=True)]
         hidden = layers.within(architecture.tail, self._leave)(list(self.pieces.join(hiddens)))
         logits = self.pieces.join([_by_token(each) for each in routers]) if routers[0] else ()
-        return Left(_Together.apply(self.lease, *hidden), tuple(map(_by_router, logits)))
+        return Left(_Together.apply(self.lease, *hidden), tuple(_by_router(each, self._peers) for each in logits))
 
     def _look_up(self, table: nn.Module, ids: Tensor) -> list[Tensor]:
         if self._may_split:
@@ -81,7 +90,7 @@ class Backbone:
         return [self._part(table, piece) for piece in ids.split(1)]
 
     def _seeds(self, count: int) -> Tensor:
-        return upload(noise.draw_seeds(count, self._generator))
+        return upload((noise.draw_seeds(count, self._generator) + self._rank) % noise.SEED_RANGE)
 
     def _enter(self, own: Pass, ids: np.ndarray, embedded: Tensor, positions: np.ndarray) -> tuple[Tensor, list[Call]]:
         """What enters the first layer, and each layer's other arguments."""
@@ -111,7 +120,8 @@ class Backbone:
         # No mask is built from this one. Some models sync to look for padding when they get none.
         inputs = {"input_ids": ids, "position_ids": own.placed.take(positions), "attention_mask": own.placed.uses}
         with regions.lock:  # the stock forward asks whether Dynamo is tracing, and another thread may be
-            uploaded = {name: upload(torch.from_numpy(values)[None]) for name, values in inputs.items()}
+            stretches = {name: values.reshape(self.pieces.ranks, 1, -1)[self._rank] for name, values in inputs.items()}
+            uploaded = {name: upload(torch.from_numpy(values)) for name, values in stretches.items()}
             output = copies.with_interfaces(backbone, parts)(**uploaded, **REQUESTS, **routing)
         return output.last_hidden_state, calls
 
@@ -173,8 +183,12 @@ def _by_token(router_logits: list[Tensor]) -> Tensor:
 
 
 @region("the routers' logits")
-def _by_router(router_logits: Tensor) -> Tensor:
-    return router_logits[0].transpose(0, 1).clone(memory_format=torch.contiguous_format)
+def _by_router(router_logits: Tensor, peers: Peers | None) -> Tensor:
+    return (
+        (peers.gathered(router_logits[0]) if peers else router_logits[0])
+        .transpose(0, 1)
+        .clone(memory_format=torch.contiguous_format)
+    )
 
 
 @region("the embedding's dropout")

@@ -11,8 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from neuron_hf.backend.regions import region
 from neuron_hf.distributed.local_modules import local_module
-from neuron_hf.model import copies, interfaces, origins
-from neuron_hf.training import keeping
+from neuron_hf.model import copies, experts, interfaces, origins
+from neuron_hf.training import keeping, tiles
 from neuron_hf.training.attention import Rows
 
 Outputs = tuple[Tensor, ...]  # the hidden states, then the logits of each router
@@ -28,13 +28,17 @@ class Group(NamedTuple):
     watch: Callable[[nn.Module], list[Recorded]]  # sets `watch_router` on the routers in a layer's copy
     is_sharded: bool
     lease: keeping.Lease
+    longest: int  # the tokens that this rank has of the plan's largest shape
 
     def run(
         self, hiddens: Sequence[Tensor], calls: Sequence[Sequence[Call]], rows: Sequence[Rows], seeds: Sequence[Any]
     ) -> tuple[list[Outputs], list[bool]]:
         """Each argument has an entry for each pass. It also says which passes the backward pass will run again."""
         recomputed: list[bool] = []
-        work = within(self.layers, partial(self._passes, rows, seeds, recomputed))
+        units = [
+            part for layer in self.layers for part in layer.modules() if part is layer or experts.are_stacked(part)
+        ]
+        work = within(units, partial(self._passes, rows, seeds, recomputed))
         return work(list(hiddens), [list(each) for each in calls]), recomputed
 
     def _passes(
@@ -46,6 +50,8 @@ class Group(NamedTuple):
         calls: list[Any],
     ) -> list[Outputs]:
         modules = [as_computed(layer, self.is_sharded) for layer in self.layers]
+        for module in modules:
+            tiles.set_on(module, self.longest)
         routers = [table for module in modules for table in self.watch(module)]
         steps = tuple((interfaces.bare_forward(x), x, window) for x, window in zip(modules, self.windows, strict=True))
         tables = [part._parameters for module in modules for part in module.modules()]

@@ -9,23 +9,33 @@ from torch import Tensor
 
 
 class Pieces:
-    """A pass lies whole in one piece. Cutting it out is free, and putting it in is one copy."""
+    """A pass lies whole in one piece. Cutting it out is free, and putting it in is one copy.
 
-    def __init__(self, sizes: Sequence[int], least: int) -> None:
-        self.sizes, self.size = sizes, max(least, *sizes)
+    Under context parallelism each of the `ranks` has its stretch of every pass, in pieces of its own. A whole piece is
+    theirs, one after another.
+    """
+
+    def __init__(self, sizes: Sequence[int], least: int, ranks: int = 1) -> None:
+        self.sizes, self.size, self.ranks = [size // ranks for size in sizes], max(least, *sizes) // ranks, ranks
         self.starts, start = [], 0  # counted through all pieces
-        for size in sizes:
+        for size in self.sizes:
             start += -start % self.size if start % self.size + size > self.size else 0
             self.starts.append(start)
             start += size
         self.count = -(-start // self.size)
 
+    def slots(self, index: int) -> np.ndarray:
+        """Where the slots of a pass lie, counted through all whole pieces."""
+        piece, start = divmod(self.starts[index], self.size)
+        first = (piece * self.ranks + np.arange(self.ranks)) * self.size + start
+        return (first[:, None] + np.arange(self.sizes[index])).ravel()
+
     def on_host(self, by_pass: Sequence[np.ndarray]) -> Tensor:
-        """[pieces, slots]"""
-        whole = np.zeros(self.count * self.size, int)
-        for start, values in zip(self.starts, by_pass, strict=True):
-            whole[start : start + len(values)] = values
-        return torch.from_numpy(whole).view(self.count, self.size)
+        """[pieces, ranks, slots]"""
+        whole = np.zeros(self.count * self.ranks * self.size, int)
+        for index, values in enumerate(by_pass):
+            whole[self.slots(index)] = values
+        return torch.from_numpy(whole).view(self.count, self.ranks, self.size)
 
     def join(self, by_pass: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Each is [1, slots, ...], as is each piece."""

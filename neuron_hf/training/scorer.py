@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from neuron_hf.backend.transfer import fetch, upload
-from neuron_hf.distributed import barriers, fsdp, host_group
+from neuron_hf.distributed import barriers, context_parallel, fsdp, host_group
 from neuron_hf.distributed.local_modules import local_module
 from neuron_hf.model import shards, traceable_adapters, wrappers
 from neuron_hf.model.architecture import Architecture, examine
@@ -104,7 +104,10 @@ class Scorer:
         """`targets[b, t]` is the token to score after position t. Results have its shape, and 0 where it is IGNORED."""
         labelled = targets != IGNORED
         needed = torch.nn.functional.pad(labelled, (0, batch.input_ids.size(1) - targets.size(1)))
-        hidden = self.hidden(batch, needed, with_balancing_loss)
+        hidden = self.hidden(batch, needed, with_balancing_loss, only_own=True)
+        if context := context_parallel.group_of(self.model):
+            needed = needed & (hidden.slot_of != layout.PADDING)
+            labelled = needed[:, : targets.size(1)]
         dtype = torch.float32 if options.in_fp32 else compute_dtype(hidden.pieces[0].dtype)
         transform = Transform(dtype, *(options.logits or self.architecture.structure.logits), options.temperature)
         projection, split = self.head(transform)
@@ -124,6 +127,8 @@ class Scorer:
             name: values.new_zeros(*labelled.shape, *values.shape[1:]).index_put((labelled,), values)
             for name, values in scores.items()
         }
+        if context:
+            results = {name: context.summed(values) for name, values in results.items()}
         if with_balancing_loss:
             results["aux_loss"] = hidden.balancing_loss()
         return results
@@ -143,9 +148,17 @@ class Scorer:
         return by_piece([hidden.at(needed)], work)[0]
 
     def hidden(
-        self, batch: Batch, needed: torch.Tensor | None, with_routers: bool = False, plan: Plan | None = None
+        self,
+        batch: Batch,
+        needed: torch.Tensor | None,
+        with_routers: bool = False,
+        plan: Plan | None = None,
+        only_own: bool = False,
     ) -> Hidden:
-        """The backbone's output for at least the positions that are `needed`: with None, also for masked ones."""
+        """The backbone's output for at least the positions that are `needed`: with None, also for masked ones.
+
+        Under context parallelism, `only_own` leaves out the positions that other ranks have computed.
+        """
         plan, is_sharded = plan or self.plan, self.is_sharded
         try:
             self.architecture = examine(self.model, self.outermost)
@@ -180,7 +193,7 @@ class Scorer:
         adapters = wrappers.adapters_in_use(architecture.layers[0])
         variant = torch.is_grad_enabled(), self.model.training, adapters, with_routers
         passes = self._dealer.passes(sequences, plan, variant, architecture.prefers_eager, ranks)
-        run = Backbone(architecture, passes, plan, is_sharded)
+        run = Backbone(architecture, passes, plan, is_sharded, context := context_parallel.group_of(self.model))
         if ranks is not None:
             run.lease.limit_to(ranks.memory)
         root = fsdp.root_of(self.outermost) if is_sharded else None
@@ -188,9 +201,15 @@ class Scorer:
         left = fsdp.through(root, lambda: run.run(ids, positions, layers_a_program, with_routers))
         arithmetic.note_layers(architecture, passes, depths, run.recomputed)
 
-        slot_of = np.full(ids.size, layout.PADDING)
-        for own, start in zip(passes, run.pieces.starts, strict=True):
-            slot_of = np.where(own.placed.slot_of == layout.PADDING, slot_of, own.placed.slot_of + start)
+        slot_of, pieces = np.full(ids.size, layout.PADDING), left.hidden
+        for index, own in enumerate(each.placed.slot_of for each in passes):
+            slot_of = np.where(own == layout.PADDING, slot_of, run.pieces.slots(index)[own])
+        if context and only_own:
+            piece, rank, slot = np.unravel_index(slot_of.clip(0), (len(pieces), run.pieces.ranks, run.pieces.size))
+            is_own = (rank == context.rank) & (slot_of != layout.PADDING)
+            slot_of = np.where(is_own, piece * run.pieces.size + slot, layout.PADDING)
+        elif context:
+            pieces = tuple(map(context.peers.gathered, pieces))
 
         def balancing_loss() -> torch.Tensor:
             if not left.router_logits:
@@ -202,7 +221,7 @@ class Scorer:
             return backbone.balancing_loss(torch.cat(fetch(left.router_logits), 1), top_k, counts)[0]
 
         routers = list(zip(*(piece.unbind() for piece in left.router_logits), strict=True))
-        return Hidden(left.hidden, torch.from_numpy(slot_of).view(ids.shape), routers, balancing_loss)
+        return Hidden(pieces, torch.from_numpy(slot_of).view(ids.shape), routers, balancing_loss)
 
     def decline(self) -> None:
         """The ranks of a sharded model must all pack a call, or none. This one cannot."""

@@ -153,7 +153,7 @@ _ADAPTERS = [
     *_has("torch.cuda", "_lazy_init", "cuda_calls"),
     *_has("accelerate.utils.operations", "_gpu_gather _neuron_gather_object", "host_collectives"),
     *_has("accelerate.utils.operations", "_neuron_broadcast_object_list", "host_collectives"),
-    *_has(_TRAINER, "_sync_replicated_trainable_parameters", "sharded_loading"),
+    *_has(_TRAINER, "_sync_replicated_trainable_parameters _build_accelerator_args", "sharded_loading"),
     *_has("trl.generation.vllm_generation:VLLMGeneration", "_init_vllm _iter_named_params", "vllm_server"),
     *_has("trl.generation.vllm_client:VLLMClient", "_get _post", "vllm_server"),
     *_has(f"{ASYNC_GRPO}:AsyncGRPOTrainer", "_init_lora_sync _sync_weight_merged _streaming_iter", "async_grpo"),

@@ -28,18 +28,25 @@ class Layout(NamedTuple):
     replicas: int = 1
     shards: int = 1
     tp_size: int = 1
+    cp_size: int = 1
+    ep_size: int = 1
+
+    @property
+    def group(self):
+        return self.tp_size * self.cp_size
 
     @property
     def ranks(self):
-        return self.replicas * self.shards * self.tp_size
+        return self.replicas * self.shards * self.group
 
     @property
     def variables(self):
-        if self.shards == self.tp_size == 1:
+        if self.shards == self.group == 1:
             return {}
         fsdp = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
         fsdp |= {"FSDP_RESHARD_AFTER_FORWARD": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
-        sizes = zip(("DP_REPLICATE", "DP_SHARD", "TP"), self, strict=True)
+        fsdp |= {"NEURON_HF_EP_SIZE": str(self.ep_size)}
+        sizes = zip(("DP_REPLICATE", "DP_SHARD", "TP", "CP"), self, strict=False)
         named = {f"PARALLELISM_CONFIG_{name}_SIZE": str(size) for name, size in sizes}
         return fsdp if self.shards == self.ranks else fsdp | named | {"ACCELERATE_USE_PARALLELISM_CONFIG": "true"}
 
@@ -122,7 +129,7 @@ def build(cell, layout, rows=24, evaluated_rows=None):
 
     trainer = cells.build(dataclasses.replace(cell, config=config | cell.config, customise=customise))
     if cell.trainer in cells.GENERATING:
-        give_completions(trainer, layout.tp_size)
+        give_completions(trainer, layout.group)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 

@@ -104,7 +104,7 @@ def check(cell, layout, **options):
     assert all(at_most(0, record.late_compiles) and at_most(0, record.fallbacks) for record, _ in ranks)
     samples = [sampled for _, sampled in ranks]
     if samples[0]:
-        assert all(sampled == samples[rank - rank % layout.tp_size] for rank, sampled in enumerate(samples))
+        assert all(sampled == samples[rank - rank % layout.group] for rank, sampled in enumerate(samples))
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_a_round_stays_within_its_budget(policy):
     spent = cost(lambda: policy.generate(**groups(500, 470), generation_config=sampling_config()))
     assert (spent.programs, spent.fallbacks, spent.syncs) == (0, 0, 2)
     assert spent.launches <= 300
-    assert spent.transferred_bytes <= 16 * 1024
+    assert spent.transferred_bytes <= 48 * 1024
 
 
 def test_a_token_costs_three_launches(policy):

@@ -12,7 +12,7 @@ from neuron_hf.model.architecture import examine
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.shapes.shape import Shape
-from neuron_hf.training import arithmetic, backbone, keeping, layers
+from neuron_hf.training import arithmetic, backbone, keeping, layers, tiles
 from neuron_hf.training.scorer import IGNORED, Batch, HeadOptions, Scorer
 from tests.support import tiny
 
@@ -61,6 +61,23 @@ def test_only_what_does_not_fit_is_recomputed(monkeypatch, spare, recomputed):
     assert flops == every * recomputed / 4 and torch.equal(gradient, expected)
     monkeypatch.setenv(keeping.SETTING, "1")
     assert run(2**40)[1] == every > 0
+
+
+def test_a_long_rows_mlp_runs_in_tiles_with_the_same_gradients_and_less_memory(monkeypatch):
+    def run():
+        model = tiny.make_model(layers=1, intermediate_size=2048).train()
+        scorer = scorer_of(model, 512)
+        torch.neuron.reset_peak_memory_stats()
+        resting = torch.neuron.memory_allocated()
+        log_probs(scorer, random_ids(1, 512)).sum().backward()
+        return model.model.embed_tokens.weight.grad.cpu(), torch.neuron.max_memory_allocated() - resting
+
+    expected, whole = run()
+    monkeypatch.setattr(tiles, "WHOLE", 1)
+    monkeypatch.setattr(tiles, "TILE", 64 * 2048)
+    found, tiled = run()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert tiled < whole / 2
 
 
 def test_the_number_of_labels_is_not_a_shape():

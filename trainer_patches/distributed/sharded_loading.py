@@ -1,4 +1,4 @@
-"""Under FSDP2 or tensor parallelism, have each rank of a TRL trainer read only its own shards of a named model.
+"""Have each rank of a TRL trainer read only its own shards of a named model, whichever parallelism it uses.
 
 Why: Accelerate loads the whole model on the host first, leaves a teacher whole and a reference model as one unit, and
 has no tensor parallelism of its own. Transformers' `DistributedConfig` does all this at load, so it gets the layout.
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from neuron_hf.backend import DEVICE
-from neuron_hf.patching import own_class, wrap
+from neuron_hf.patching import overridden, own_class, wrap
 from neuron_hf.trainer_patches.run_device import load_weights_in_one_thread
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def needed(module: ModuleType) -> bool:
 def apply(module: ModuleType, undo: ExitStack) -> None:
     if module.__name__ == "transformers.trainer":
         wrap(module.Trainer, "_sync_replicated_trainable_parameters", _leave_unsharded_weights, undo)
+        wrap(module.Trainer, "_build_accelerator_args", _accelerator_arguments, undo)
         wrap(module.Trainer, "training_step", _training_step, undo)
     elif module.__name__ == "transformers.modeling_utils":
         from transformers.distributed import fsdp, mixin
@@ -67,6 +68,15 @@ def _create_model(original: Callable[..., object], *args: object, **kwargs: obje
     return layouts.create_model(original, *args, **kwargs)
 
 
+def _accelerator_arguments(original: Callable[..., Any], trainer: "Trainer", **options: object) -> object:
+    arguments = original(trainer, **options)
+    if arguments.get("parallelism_config") is not None:
+        from neuron_hf.trainer_patches.distributed import layouts
+
+        layouts.count_data_ranks(trainer, arguments)
+    return arguments
+
+
 def _start_device(original: Callable[..., tuple[object, object]], *args: object, **kwargs: object) -> object:
     """Until the device has started, DTensor takes it for core 0 on every rank, and remembers that."""
     device, meshes = original(*args, **kwargs)
@@ -81,8 +91,6 @@ def _shard_tied_weight_once(
 ) -> object:
     """Stock shards the embedding and a tied head apart. If the shards are uneven, one of the two is never updated."""
     from transformers.distributed import fsdp
-
-    from neuron_hf.patching import overridden
 
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     names = {module: name for name, module in model.named_modules()}
@@ -108,7 +116,8 @@ def _shard_experts_evenly(
     ranks = mesh.size(mesh.ndim - 1)
 
     def placement(weight: torch.Tensor) -> Shard | None:
-        return Shard(2) if weight.ndim == 3 and weight.size(0) % ranks and weight.size(2) % ranks == 0 else None
+        own = weight.to_local() if hasattr(weight, "to_local") else weight  # under expert parallelism
+        return Shard(2) if own.ndim == 3 and own.size(0) % ranks and own.size(2) % ranks == 0 else None
 
     return original(module, mesh=mesh, **{"shard_placement_fn": placement} | options)
 
@@ -126,11 +135,16 @@ def _hash_shards(original: Callable[..., str], model: "PreTrainedModel") -> str:
 
 def _note_generation_batch(original: Callable[..., None], config: "TrainingArguments") -> None:
     config._generation_batch_was_given = getattr(config, "generation_batch_size", None) is not None
-    original(config)
+    sizes = config.parallelism_config
+    if sizes is None or sizes.cp_size == 1 or sizes.sp_size > 1 or config.use_cpu or not hasattr(torch, DEVICE):
+        return original(config)
+    with overridden(config, parallelism_config=None):  # TRL refuses Accelerate's context parallelism, and gets ours
+        original(config)
 
 
 def _leave_unsharded_weights(original: Callable[..., None], trainer: "Trainer", model: "PreTrainedModel") -> None:
-    if trainer.args.device.type != DEVICE or getattr(model.config.distributed_config, "ep_size", 1) > 1:
+    layout = model.config.distributed_config
+    if trainer.args.device.type != DEVICE or min(getattr(layout, "ep_size", 1), layout.tp_size) > 1:
         return original(trainer, model)
     from neuron_hf.distributed.replicas import Replicas
 

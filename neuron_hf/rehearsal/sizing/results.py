@@ -32,6 +32,8 @@ class Trial:
     settings: dict[str, int]  # those that bear on memory, with TRL's defaults filled in
     tp_sizes: tuple[int, ...] = (1,)  # into how many parts tensor parallelism can usefully split the model
     assumptions: tuple[str, ...] = ()
+    cp_sizes: tuple[int, ...] = (1,)
+    ep_sizes: tuple[int, ...] = (1,)
 
     @property
     def peak_bytes(self) -> int:
@@ -58,6 +60,7 @@ class Sizing:
     parts: dict[str, int]
     assumptions: tuple[str, ...]
     suggestion: Suggestion | None = None  # only for a job that does not fit
+    quantized: Suggestion | None = None  # the same, on its own hardware, with other maths
 
     @property
     def fits(self) -> bool:
@@ -73,7 +76,15 @@ class Sizing:
         table = tabulate(cells, tablefmt="plain", colalign=("left", "right"))
         lines = [f"{self.name} on {self.hardware} (from shapes alone; not measured on Trainium)"]
         lines.append(textwrap.indent(table, "  "))
-        return "\n".join([*lines, *self._verdict(), *(f"Assumed: {text}." for text in self.assumptions)])
+        return "\n".join(
+            [*lines, *self._verdict(), *self._in_four_bits(), *(f"Assumed: {text}." for text in self.assumptions)]
+        )
+
+    def _in_four_bits(self) -> list[str]:
+        if (other := self.quantized) is None:
+            return []
+        peak = f"{other.peak_bytes / GIB:.2f} GiB on {other.hardware}"
+        return [f"Frozen weights in 4 bits change the maths, and peak at {peak}:", f"  {shlex.join(other.overrides)}"]
 
     def _verdict(self) -> list[str]:
         if self.fits:

@@ -72,7 +72,7 @@ def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
         options["data_collator"] = data.collator
     evaluates = args.eval_strategy != "no"
     trainer = runner.build_trainer(recipe, parsed, data.rows, data.rows if evaluates else None, **options)
-    _repeat_rows(trainer, recipe.hardware.cores // recipe.hardware.tp)
+    _repeat_rows(trainer, recipe.hardware.data_ranks)
     notes = [data.assumption]
     if recipe.arguments.get("use_vllm"):
         trainer.model.generate = _generated_elsewhere
@@ -83,7 +83,10 @@ def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
     trainer.train()
     settings["gradient_checkpointing"] = trainer.model.is_gradient_checkpointing
     parameters = quantized.count_weights(trainer.model)
-    return Trial(memory.parts_at_peak(), memory.peak.phase, parameters, settings, _tp_sizes(config), tuple(notes))
+    splits = {"cp_sizes": _cp_sizes(config, args), "ep_sizes": _ep_sizes(config, recipe)}
+    return Trial(
+        memory.parts_at_peak(), memory.peak.phase, parameters, settings, _tp_sizes(config), tuple(notes), **splits
+    )
 
 
 def _tp_sizes(config: transformers.PreTrainedConfig) -> tuple[int, ...]:
@@ -91,6 +94,19 @@ def _tp_sizes(config: transformers.PreTrainedConfig) -> tuple[int, ...]:
     splits = config.base_model_tp_plan and not hasattr(config, "num_experts_per_tok") and packs(config)
     heads = getattr(of_first_layer(config), "num_key_value_heads", 1) if splits else 1
     return tuple(size for size in (1, 2, 4, 8) if heads % size == 0)
+
+
+def _cp_sizes(config: transformers.PreTrainedConfig, args: object) -> tuple[int, ...]:
+    """Those that leave each rank a stretch worth a pass."""
+    length = getattr(args, "max_completion_length", None) or getattr(args, "max_length", None) or 0
+    heads = of_first_layer(config).num_attention_heads if config.base_model_tp_plan and packs(config) else 1
+    return tuple(size for size in (1, 2, 4, 8, 16, 32) if size == 1 or (heads % size == 0 and length >= 2048 * size))
+
+
+def _ep_sizes(config: transformers.PreTrainedConfig, recipe: Recipe) -> tuple[int, ...]:
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    spreads = experts and recipe.trainer != "grpo" and getattr(config, "base_model_ep_plan", None) and packs(config)
+    return tuple(size for size in (1, 2, 4, 8) if (experts if spreads else 1) % size == 0)  # type: ignore[operator]
 
 
 def _confined(recipe: Recipe, model: str, folder: Path) -> Recipe:

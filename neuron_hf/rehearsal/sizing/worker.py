@@ -38,6 +38,7 @@ def size(word: str, overrides: Sequence[str], prompt_tokens: int) -> Sizing:
                 raise UsageError(f"{recipe.name} failed on shapes alone. {type(error).__name__}: {error}") from error
 
     first = try_with([])
+    is_short = first.peak_bytes > gib * GIB
     return Sizing(
         name=recipe.name,
         hardware=str(recipe.hardware),
@@ -48,7 +49,8 @@ def size(word: str, overrides: Sequence[str], prompt_tokens: int) -> Sizing:
         phase=first.phase,
         parts=first.parts,
         assumptions=first.assumptions,
-        suggestion=advice.suggest(recipe, first, gib * GIB, try_with) if first.peak_bytes > gib * GIB else None,
+        suggestion=advice.suggest(recipe, first, gib * GIB, try_with) if is_short else None,
+        quantized=advice.quantized(recipe, first, gib * GIB, try_with) if is_short else None,
     )
 
 

@@ -4,6 +4,7 @@ Queries and keys get one more dimension for each sequence. A query has a large v
 negative one in that of each sequence that may not see it. So a score either stays exactly as it was or vanishes.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from neuron_hf.backend import flash
+from neuron_hf.distributed import context_parallel
+from neuron_hf.distributed.exchange import Peers
 from neuron_hf.model.precision import compute_dtype
 from neuron_hf.training.attention import in_blocks, in_parts
 
@@ -33,8 +36,16 @@ class Rows(NamedTuple):
     hides_tokens: bool = False  # the batch's own padding is computed too, and some of it may see nothing
     caps_scores: bool = False  # stock's SDPA drops a soft-cap
     unfolding: Unfolding | None = None
+    peers: Peers | None = None  # under context parallelism, which hold the other stretches of these rows
 
-    def attend(
+    def attend(self, window: int | None, seed: Tensor | None, *operands: Any, **options: Any) -> Tensor:
+        """The module, then query, key and value as [1, heads, slots, size]. The result is [1, slots, heads, size]."""
+        if self.peers is None:
+            return self._attend(window, seed, *operands, **options)
+        narrow = (values.to(compute_dtype(operands[1].dtype)) for values in operands[1:])
+        return context_parallel.attend(self.peers, partial(self._attend, window, seed), operands[0], *narrow, **options)
+
+    def _attend(
         self,
         window: int | None,
         seed: Tensor | None,
@@ -44,7 +55,6 @@ class Rows(NamedTuple):
         value: Tensor,
         **options: Any,
     ) -> Tensor:
-        """[1, heads, slots, size] in, [1, slots, heads, size] out."""
         dtype, first, last = compute_dtype(query.dtype), self.first, self.last
         operands = [x[0].transpose(0, 1).to(dtype) for x in (query, key, value)]
         window = window if window and window < first.size(1) else None

@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import Trainer
 
 from neuron_hf.distributed import host_group
-from neuron_hf.model import origins
+from neuron_hf.model import origins, shards, wrappers
 from neuron_hf.model.noise import has_dropout
 from neuron_hf.shapes import lengths
 from neuron_hf.shapes.cost_model import Work
@@ -41,7 +41,9 @@ class Phase(NamedTuple):
 
 def multiple_of(trainer: Trainer) -> int:
     multiple = getattr(trainer.args, "pad_to_multiple_of", None)
-    return multiple if isinstance(multiple, int) and multiple > 0 else MULTIPLE
+    multiple = multiple if isinstance(multiple, int) and multiple > 0 else MULTIPLE
+    ranks = shards.cp_size(wrappers.core(trainer.model))
+    return math.lcm(multiple, 2 * ranks) if ranks > 1 else multiple  # the planner may halve it
 
 
 def for_run(trainer: Trainer) -> tuple[Phase, Phase, Plan]:
