@@ -101,14 +101,10 @@ def _checkpoint(training: Any) -> str | None:
 def _compare_launch(recipe: Recipe, ranks: int) -> None:
     sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true" or bool(recipe.arguments.get("fsdp"))
     tp, cp = (int(os.environ.get(f"PARALLELISM_CONFIG_{axis}_SIZE", "1")) for axis in ("TP", "CP"))
-    if (ranks, sharded, tp, cp) != (
-        recipe.hardware.cores,
-        recipe.hardware.sharded,
-        recipe.hardware.tp,
-        recipe.hardware.cp,
-    ):
+    own = recipe.hardware
+    if (ranks, sharded, tp, cp) != (own.cores, own.sharded, own.tp, own.cp):
         log.announce(
             f"warning: {recipe.name} is laid out for {recipe.hardware}, but this launch has {ranks} rank(s), "
-            f"{f'sharded with TP {tp} and CP {cp}' if sharded else 'not sharded'}. The launch wins, so the global batch or the "
-            "memory differs. `neuron-hf recipes NAME --accelerate` prints the config that matches."
+            f"{f'sharded with TP {tp} and CP {cp}' if sharded else 'not sharded'}. The launch wins, so the global "
+            "batch or the memory differs. `neuron-hf recipes NAME --accelerate` prints the config that matches."
         )

@@ -78,8 +78,9 @@ def agree_on_prompts(requests: list[tuple[Any, ...]], tp_size: int) -> None:
 def _check_alike(by_group: torch.Tensor) -> None:
     if (by_group != by_group[:, :1]).any():
         raise RuntimeError(
-            "The ranks of a tensor- or context-parallel group were given different batches. The dataset, its transforms, tools and "
-            "callbacks must give the same inputs on each of them: seed what is random, and do not split by rank."
+            "The ranks of a tensor- or context-parallel group were given different batches. The dataset, its "
+            "transforms, tools and callbacks must give the same inputs on each of them: seed what is random, and do "
+            "not split by rank."
         )
 
 

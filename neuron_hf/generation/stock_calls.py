@@ -55,7 +55,7 @@ def first_call(
     try:
         with (
             mixing.Mixing(mode.plan if mode else _PLAN, set()) as own,
-            mixing.inside_a_model(own, Shared(is_stock=True)),
+            mixing.inside_a_model(own, Shared(is_stock=True, repeats_images=True)),
         ):
             on_host(stock, stand_in, {name: x for name, x in arguments.items() if name != "streamer"}, mixing.HOST)
     except _Reached as call:

@@ -13,7 +13,8 @@ from neuron_hf.model import noise, origins
 from neuron_hf.model.experts import are_stacked, are_static, blocked_experts
 
 IMPLEMENTATION = "neuron_hf"  # Transformers builds no attention mask for a name that it does not know
-SETTINGS = {"_attn_implementation_internal": IMPLEMENTATION, "_experts_implementation_internal": IMPLEMENTATION}
+ATTENTION = {"_attn_implementation_internal": IMPLEMENTATION}
+SETTINGS = ATTENTION | {"_experts_implementation_internal": IMPLEMENTATION}
 
 # (attention module, query, key, value, **stock options) -> [batch, length, heads, head size]
 Attend = Callable[..., torch.Tensor]

@@ -79,6 +79,9 @@ class Carried:
         self.states[f"recurrent {state_idx}"] = state
         return state
 
+    def increase_count(self, layer_idx: int, state_idx: int = 0) -> None:
+        """Before a single token, whose convolution writes its state in place."""
+
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return 0
 

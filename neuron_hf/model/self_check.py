@@ -28,11 +28,15 @@ class Sample(NamedTuple):
         special = {x for config in configs for name, x in vars(config).items() if "token" in name and type(x) is int}
         words = [word for word in range(min(256, len(model.get_input_embeddings().weight))) if word not in special]
         ids = torch.tensor(words)[torch.randint(len(words), (2, _WIDTH), generator=generator)]
-        mask = (torch.arange(2 * _WIDTH) >= _PADS).view(2, _WIDTH).long()
-        return cls(ids, mask, _PADS + torch.randperm(2 * _WIDTH - _PADS, generator=generator))
+        return cls(ids, *rows_and_order(generator))
 
     def packed(self, rows: Tensor) -> Tensor:
         return rows.flatten(0, 1)[self.order][None]
+
+
+def rows_and_order(generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    mask = (torch.arange(2 * _WIDTH) >= _PADS).view(2, _WIDTH).long()
+    return mask, _PADS + torch.randperm(2 * _WIDTH - _PADS, generator=generator)
 
 
 def agree(found: Tensor, expected: Tensor, base: Tensor | float = 0.0, outliers: int = 0) -> bool:
@@ -61,11 +65,12 @@ def packed(
             raise Unsupported("it drops values where no seed of ours reaches")
 
     def run_layer(index: int, hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
-        def attend(_: nn.Module, *operands: Tensor, **options: Any) -> Tensor:
+        def watched(_: nn.Module, *operands: Tensor, **options: Any) -> Tensor:
             watch.in_layer = False
             if options.get("dropout"):
                 dropped()
-            output = _attend(sample.order, getattr(attention[index], "window", None), is_eager, *operands, **options)
+            window = getattr(attention[index], "window", None)
+            output = attend(sample.order, window, is_eager, *operands, **options | {"is_causal": True})
             watch.in_layer = True
             return output
 
@@ -79,7 +84,7 @@ def packed(
         watch.in_layer = True
         kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
         given = (expected[index].clone(), *args)
-        found.append(interfaces.run_layer(interfaces.bare_forward(layer), layer, attend, None, given, kwargs))
+        found.append(interfaces.run_layer(interfaces.bare_forward(layer), layer, watched, None, given, kwargs))
         watch.in_layer = False
         droppers.pop()
         return expected[index + 1]
@@ -120,14 +125,14 @@ def _carried(
     return state
 
 
-def _attend(
+def attend(
     order: Tensor, window: int | None, caps: bool, query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> Tensor:
     """All that the packed layout and the engine take attention to be."""
     if unknown := [name for name, x in options.items() if isinstance(x, Tensor) and name not in _KNOWN_TENSORS]:
         raise Unsupported(f"its attention takes `{unknown[0]}`")
     distance, rows = order[:, None] - order, order // _WIDTH
-    visible = (rows[:, None] == rows) & (distance >= 0) & (distance < (window or _WIDTH))
+    visible = (rows[:, None] == rows) & ((distance >= 0) | (not options["is_causal"])) & (distance < (window or _WIDTH))
     key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
     scores = query @ key.mT * (options.get("scaling") or query.size(-1) ** -0.5)
     if caps and (softcap := options.get("softcap")):

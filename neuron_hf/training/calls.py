@@ -178,6 +178,11 @@ class Calls:
         is_never_masked = all(arguments.get(name) is None for name in ("attention_mask", "position_ids"))
         is_stock = ready is not None or not inspection.change_in(self.scorer.outermost)
         shared = blocks.Shared(is_stock, is_never_masked and not getattr(config, "sliding_window", None))
+        if ready is None and is_stock:
+            shared.real, shared.repeats_images = (
+                self._read_positions(arguments),
+                _repeats(arguments.get("pixel_values")),
+            )
         run = partial(self._passed, forward, ready, *args, **kwargs)
         with mixing.inside_a_model(mode, shared), ExitStack() as stack:
             if ready is None:
@@ -187,6 +192,14 @@ class Calls:
             if self.scorer.is_sharded and isinstance(head := self.model.get_output_embeddings(), nn.Linear):
                 stack.enter_context(overridden(head, _compiled_call_impl=partial(_sharded_logits, mode, head)))
             return run()
+
+    def _read_positions(self, arguments: Arguments) -> Tensor | None:
+        """The call's mask, if the caller has promised to read nothing that it hides."""
+        ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
+        if _reads_real_tokens.get() is not self.model or self.model.config.is_encoder_decoder or ids is None:
+            return None
+        head = {name: arguments.get(name) for name in _FOR_THE_HEAD}
+        return mask if isinstance(mask, Tensor) and _needed(Batch(ids, mask), head, self.model) is not None else None
 
     def _backbone(self, backbone: PreTrainedModel, forward: Forward, /, *args: object, **kwargs: object) -> object:
         ready, arguments = _inside.get()[1], _by_name(backbone, args, kwargs)
@@ -229,6 +242,13 @@ class Calls:
 def _by_name(module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Arguments:
     names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
     return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _repeats(pixels: object) -> bool:
+    if not (isinstance(pixels, Tensor) and pixels.is_cpu and pixels.ndim > 3):
+        return False
+    images = pixels.detach().flatten(end_dim=-4).float()
+    return len({hash(image.numpy().tobytes()) for image in images}) < len(images)
 
 
 def _restarts(positions: object) -> bool:

@@ -147,7 +147,7 @@ def carried(function: Callable[..., object]) -> Callable[..., object]:
         return function
     plan, before = mode.plan, mode.plan.copy()  # it may grow before the second call, which needs the same shapes
     again = Mixing(plan, mode.vocabularies, mode.keeps_on_host)
-    again.shared = mode.shared and blocks.Shared(mode.shared.is_stock, mode.shared.is_never_masked)
+    again.shared = mode.shared and mode.shared.afresh()
     precision = torch.get_autocast_dtype(DEVICE), torch.is_autocast_enabled(DEVICE)
 
     def call(*args: object, **kwargs: object) -> object:

@@ -18,7 +18,7 @@ def summary(entries):
         trained = [entry for entry in own if entry.outcome != "not built"]
         right = [entry for entry in trained if entry.outcome == "matches"]
         attending = [entry for entry in trained if entry.only_attention]
-        packed = sum(entry.layout == "packed" and entry in right for entry in attending)
+        packed = sum(entry.layout.startswith("packed") and entry in right for entry in attending)
         steady = sum(not entry.late for entry in right)
         surveyed = f"{len(own)} of {len(model_types(head))}"
         rows.append([title, surveyed, len(trained), len(right), steady, f"{packed} of {len(attending)}"])

@@ -47,6 +47,12 @@ def settings(default):
         types = list(zip(*(x for name, x in lists.items() if "type" in name), strict=True))
         kept = sorted({0, 1, *map(types.index, types)})[:4]
         found |= {depth: len(kept)} | {name: [x[index] for index in kept] for name, x in lists.items()}
+        if "attn_layer_period" in known:
+            found |= {"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_period": 2}
+        for name in known.keys() & {"attn_layer_indices", "full_attn_idxs"}:
+            found[name] = [1]
+        if set(found.get("layer_types") or ()) == {"linear_attention"} and "num_attention_heads" in known:
+            found["layer_types"][-1] = "full_attention"  # stock's cache needs one layer that attends
     if "qk_rope_head_dim" in found:
         found.pop("head_dim", None)
     elif found.get("num_key_value_heads") and known["num_key_value_heads"] != known.get("num_attention_heads"):

@@ -85,7 +85,7 @@ def _layout(output):
         ("rows", r"in training use the row layout: (?:\w+ cannot be packed: )?(.*)"),
     ):
         if found := re.search(pattern, output):
-            return layout, found[1]
+            return "packed blocks" if layout == "rows" and "runs on packed tokens" in output else layout, found[1]
     return "packed", ""
 
 

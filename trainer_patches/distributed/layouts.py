@@ -276,6 +276,6 @@ def _count_groups_once(args: TrainingArguments, tp_size: int) -> None:
     ):
         if size % group:
             raise ValueError(
-                f"Tensor- and context-parallel ranks share their rows, so a round of generation in {what} has {size}, which "
+                f"The ranks of a group share their rows, so a round of generation in {what} has {size}, which "
                 f"groups of {group} do not divide. Raise the batch size, or lower `num_generations`."
             )

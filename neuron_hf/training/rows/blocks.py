@@ -1,10 +1,10 @@
-"""Runs one of a model's repeated blocks on the device, padded to a planned shape, as one compiled program."""
+"""Runs one of a model's repeated blocks on the device, packed or padded to a planned shape, as one compiled program."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,9 @@ from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.recurrence import State, is_recurrent
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.training import layers
-from neuron_hf.training.deferred import deferred, filled
-from neuron_hf.training.rows import padding, segments
+from neuron_hf.training.deferred import deferred, filled, states_of
+from neuron_hf.training.passes import Sequences
+from neuron_hf.training.rows import packing, padding, segments
 from neuron_hf.training.rows.arrangement import Arrangement
 from neuron_hf.training.states import States, prepare_sums, unhooked
 
@@ -39,11 +40,13 @@ _tuple_lengths: dict[type, int] = {}  # of what a class of block returns; 0 for 
 _compiled: set[tuple[object, ...]] = set()
 
 Arguments = dict[str, object]
+Run = Callable[[Arguments, Tensor | None, Tensor], tuple[Tensor, ...]]  # on a piece: arguments, seed and hidden states
 
 
 class _Verdict(NamedTuple):
     implied: padding.Implied | None
     state: State | None  # of a recurrent block that can run in segments
+    pattern: packing.Pattern | None  # of one whose tokens can be packed
 
 
 @dataclass
@@ -52,8 +55,15 @@ class Shared:
 
     is_stock: bool = False  # then no code of the script's sees what passes between them
     is_never_masked: bool = False  # then a missing mask may stay missing, which the flash kernel needs
+    real: Tensor | None = None  # the call's mask, if nothing is read at the positions that it hides
+    repeats_images: bool = False
     uploads: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     masks: dict[tuple[object, ...], Tensor | None] = field(default_factory=dict)
+    sequences: list[tuple[Tensor | None, object, Sequences | None]] = field(default_factory=list)  # by their mask
+    packings: dict[object, packing.Packing | None] = field(default_factory=dict)
+
+    def afresh(self) -> "Shared":
+        return Shared(self.is_stock, self.is_never_masked, self.real, self.repeats_images)
 
 
 def call(
@@ -63,7 +73,81 @@ def call(
     _inspect(block)
     hidden, arguments = _read(block, args, kwargs)
     routers = _captured_routers(block)
-    implied, state = _checked(block, hidden.size(-1), arguments, shared.is_never_masked)
+    verdict = _checked(block, hidden.size(-1), arguments, shared.is_never_masked)
+    if "hidden_states" in _collected() and hidden.requires_grad:
+        filled(hidden)
+    if verdict.pattern and (packed := _packing(plan, shared, block, hidden, arguments, verdict.pattern)):
+        log.announce_once(f"{shards.own_class(block).__name__} runs on packed tokens")
+        states, by_piece = packed.states(hidden), _packed_arguments(arguments, packed, hidden.shape[:2], shared.uploads)
+        forward = partial(_forward, block, partial(_run_packed, block, routers, verdict.pattern.window), list, routers)
+    else:
+        states, by_piece, forward = _in_rows(plan, shared, block, hidden, arguments, verdict, routers)
+    traceable_adapters.draw_as_stock(block)
+    outputs, *router_logits = copies.Redirected(block, forward)(states.pieces, by_piece)
+
+    result = deferred(States(outputs, states.slots), hidden.shape[:2], outputs[0].dtype)
+    for pieces in router_logits:  # their pieces have no spare slots at the end
+        slots = states.slots - states.slots.clamp(min=0) // states.size * (states.size - len(pieces[0]))
+        _collected()["router_logits"].append(deferred(States(pieces, slots), slots.shape, pieces[0].dtype))
+    for hook in block._forward_hooks.values():
+        if inspection.is_hook(hook, inspection.CAPTURING_HOOK):
+            hook(block, (hidden,), result)
+    return (result, *[None] * (extra - 1)) if (extra := _tuple_lengths.get(shards.own_class(block))) else result
+
+
+def _packing(
+    plan: Plan, shared: Shared, block: nn.Module, hidden: Tensor, arguments: Arguments, pattern: packing.Pattern
+) -> packing.Packing | None:
+    """A kind of block that has once had another mask keeps to rows, so that it does not compile both ways in turn."""
+    mask, key = cast(Tensor | None, arguments[padding.MASK]), (hidden.shape[:2], pattern)
+    if type(block) in plan.kept_in_rows:
+        return None
+    if not any(mask is other and key == known for other, known, _ in shared.sequences):
+        shared.sequences.append((mask, key, packing.sequences_of(mask, *key, shared.real)))
+    if (sequences := next(x for other, known, x in shared.sequences if mask is other and key == known)) is None:
+        plan.kept_in_rows.add(type(block))
+        return None
+    layout = sequences.batch, *sequences.spans, cast(Any, sequences.unmasked).tobytes(), pattern.is_causal
+    latest, known = shared.packings.get(layout), states_of(hidden)
+    if not (shared.repeats_images and shared.is_stock) or pattern.is_causal:
+        shared.packings[layout] = latest or packing.pack(plan, sequences, pattern.is_eager)
+    elif inspection.drops_out(block):
+        return packing.pack(plan, sequences, pattern.is_eager)
+    elif not (latest and known and known.slots.equal(latest.slots)):
+        sequences = packing.with_equal_rows_shared(sequences, hidden, arguments | {padding.MASK: None})
+        shared.packings[layout] = packing.pack(plan, sequences, pattern.is_eager)
+    return shared.packings[layout]
+
+
+def _packed_arguments(
+    arguments: Arguments, packed: packing.Packing, batch: torch.Size, known: WeakIdKeyDictionary
+) -> list[Arguments]:
+    def piece(index: int, name: str, tensor: Tensor) -> Tensor:
+        key = name, packed.slots.numpy().tobytes(), *_version(tensor)
+        if key not in (of_tensor := known.setdefault(tensor, {})):
+            of_tensor[key] = packed.pieces(name, tensor, batch)
+        return of_tensor[key][index]
+
+    return [
+        padding.each_tensor(arguments | {padding.MASK: None}, partial(piece, index)) | {packing.ROWS: each.rows}
+        for index, each in enumerate(packed.passes)
+    ]
+
+
+def _version(tensor: Tensor) -> tuple[object, ...]:
+    return torch.is_grad_enabled(), None if tensor.is_inference() else tensor._version
+
+
+def _in_rows(
+    plan: Plan,
+    shared: Shared,
+    block: GradientCheckpointingLayer,
+    hidden: Tensor,
+    arguments: Arguments,
+    verdict: _Verdict,
+    routers: dict[int, int],
+) -> tuple[States, list[Arguments], Callable[..., object]]:
+    implied, state, _ = verdict
     if state is None and is_recurrent(block):
         log.announce_once(f"{shards.own_class(block).__name__} is not compiled: it cannot go on from a carried state")
     if implied is not None:
@@ -77,23 +161,18 @@ def call(
     size, length = plan.rows(max(real["q"], real["e"]))
     lengths = plan.row_lengths if encoded is None else plan.row_lengths[-1:]  # or each pair of them is a program
     arrangement = Arrangement(real["b"], real["q"], size, length if length in lengths else lengths[-1])
-    if "hidden_states" in _collected() and hidden.requires_grad:
-        filled(hidden)
-    by_piece = _uploaded(arguments, real, arrangement, shared.uploads)
-    traceable_adapters.draw_as_stock(block)
-    states = arrangement.states(hidden)
-    others = [arrangement._replace(rows=1, length=1, padded_length=other) for other in lengths]
-    forward = partial(_forward, block, routers, state, arrangement, partial(_other_calls, arguments, others))
-    outputs, *router_logits = copies.Redirected(block, forward)(states.pieces, by_piece)
+    by_piece, run = _uploaded(arguments, real, arrangement, shared.uploads), partial(_run_rows, block, routers, state)
 
-    result = deferred(States(outputs, states.slots), hidden.shape[:2], outputs[0].dtype)
-    for pieces in router_logits:
-        slots = arrangement._replace(size=len(pieces[0])).slots()
-        _collected()["router_logits"].append(deferred(States(pieces, slots), slots.shape, pieces[0].dtype))
-    for hook in block._forward_hooks.values():
-        if inspection.is_hook(hook, inspection.CAPTURING_HOOK):
-            hook(block, (hidden,), result)
-    return (result, *[None] * (extra - 1)) if (extra := _tuple_lengths.get(shards.own_class(block))) else result
+    def other_calls() -> list[tuple[Run, Arguments]]:
+        one, least = padding.smallest(arguments), dict.fromkeys("bqke", 1)
+        others = [Arrangement(1, 1, size, other) for other in lengths if other != arrangement.padded_length]
+        return [(partial(run, each), _uploaded(one, least, each, WeakIdKeyDictionary())[0]) for each in others]
+
+    return (
+        arrangement.states(hidden),
+        by_piece,
+        partial(_forward, block, partial(run, arrangement), other_calls, routers),
+    )
 
 
 def _inspect(block: nn.Module) -> None:
@@ -152,13 +231,17 @@ def _kind(arguments: Mapping[str, object]) -> tuple[object, ...]:
 
 
 def _checked(block: nn.Module, width: int, arguments: Arguments, may_omit_mask: bool) -> _Verdict:
-    parts = tuple((shards.own_class(part), vars(part).get("is_causal")) for part in block.modules())
+    parts = tuple(
+        (shards.own_class(part), *map(vars(part).get, ("is_causal", "sliding_window"))) for part in block.modules()
+    )
     configs = [vars(part)["config"] for part in block.modules() if "config" in vars(part)]
     key = parts, _kind(arguments), may_omit_mask, *map(id, configs), *(x._attn_implementation for x in configs)
     if key not in _verdicts:
         try:
             implied = padding.check(block, width, arguments, may_omit_mask)
-            _verdicts[key] = _Verdict(implied, segments.check(block, width, arguments) if is_recurrent(block) else None)
+            state = segments.check(block, width, arguments) if is_recurrent(block) else None
+            may_pack = padding.MASK in arguments and not is_recurrent(block)
+            _verdicts[key] = _Verdict(implied, state, packing.check(block, width, arguments) if may_pack else None)
         except Unsupported as reason:
             _verdicts[key] = Unsupported(*reason.args)
     if isinstance(verdict := _verdicts[key], Unsupported):
@@ -173,7 +256,7 @@ def _uploaded(
     sizes = {"b": arrangement.pieces * arrangement.rows_a_piece} | dict.fromkeys("qke", arrangement.padded_length)
 
     def pieces(name: str, tensor: Tensor) -> tuple[Tensor, ...]:
-        key = name, arrangement, torch.is_grad_enabled(), None if tensor.is_inference() else tensor._version
+        key = name, arrangement, *_version(tensor)
         if key not in (of_tensor := known.setdefault(tensor, {})):
             whole, axis = padding.padded(name, tensor, real, sizes), padding.axes_of(name, tensor).find("b")
             of_tensor[key] = (
@@ -187,17 +270,11 @@ def _uploaded(
     ]
 
 
-def _other_calls(arguments: Arguments, arrangements: list[Arrangement]) -> list[tuple[Arrangement, Arguments]]:
-    one, real = padding.smallest(arguments), dict.fromkeys("bqke", 1)
-    return [(each, _uploaded(one, real, each, WeakIdKeyDictionary())[0]) for each in arrangements]
-
-
 def _forward(
     block: GradientCheckpointingLayer,
+    run: Run,
+    other_calls: Callable[[], list[tuple[Run, Arguments]]],
     routers: dict[int, int],
-    state: State | None,
-    arrangement: Arrangement,
-    other_calls: Callable[[], list[tuple[Arrangement, Arguments]]],
     pieces: tuple[Tensor, ...],
     by_piece: list[Arguments],
 ) -> list[tuple[Tensor, ...]]:
@@ -210,33 +287,58 @@ def _forward(
     pieces = tuple(x.detach().requires_grad_() if trains and not x.requires_grad else x for x in pieces)
     prepare_sums(*block.parameters())
 
-    def run(shape: Arrangement, arguments: Arguments, seed: Tensor | None, hidden: Tensor) -> tuple[Tensor, ...]:
-        module = copies.with_interfaces(block, settings=interfaces.experts_settings(block))
-        parts = list(module.modules())
-        recorded = [layers.watch_router(parts[place], index) for place, index in routers.items()]
-        forward, rows = interfaces.bare_forward(module), (shape.rows_a_piece, shape.padded_length)
-        if state is not None:
-            output, length, logits = segments.run(forward, module, seed, hidden, rows, arguments, state, recorded)
-        else:
-            runner = _rows_of if is_recurrent(block) else _run_block  # a scan would be unrolled into the graph
-            output, length = runner(forward, module, seed, hidden, rows, arguments)
-            logits = [table["logits"].flatten(end_dim=-2) for table in recorded]
-        _tuple_lengths[type(module)] = length
-        return output, *logits
-
     key = _variant(block, pieces[0], by_piece[0], routers)
     if key not in _compiled:
         _compiled.add(key)
-        for shape, arguments in other_calls():
-            if shape.padded_length != arrangement.padded_length:
-                seed = upload(torch.zeros(2, dtype=torch.int32)) if drops else None
-                _warm_up(partial(run, shape, _like(arguments, by_piece[0]), seed), pieces[0])
+        for other, arguments in other_calls():
+            seed = upload(torch.zeros(2, dtype=torch.int32)) if drops else None
+            _warm_up(partial(other, _like(arguments, by_piece[0]), seed), pieces[0])
 
     seeds = upload(noise.draw_seeds(len(pieces))) if drops else [None] * len(pieces)
     outputs = []
     for hidden, arguments, seed in zip(pieces, by_piece, seeds, strict=True):
-        outputs.append(layers.checkpointed(block, partial(run, arrangement, arguments, seed), hidden, replays=True))
+        outputs.append(layers.checkpointed(block, partial(run, arguments, seed), hidden, replays=True))
     return list(zip(*outputs, strict=True))
+
+
+def _watched(module: nn.Module, routers: dict[int, int]) -> list[layers.Recorded]:
+    parts = list(module.modules())
+    return [layers.watch_router(parts[place], index) for place, index in routers.items()]
+
+
+def _run_rows(
+    block: nn.Module,
+    routers: dict[int, int],
+    state: State | None,
+    shape: Arrangement,
+    arguments: Arguments,
+    seed: Tensor | None,
+    hidden: Tensor,
+) -> tuple[Tensor, ...]:
+    recorded = _watched(module := copies.with_interfaces(block, settings=interfaces.experts_settings(block)), routers)
+    forward, rows = interfaces.bare_forward(module), (shape.rows_a_piece, shape.padded_length)
+    if state is not None:
+        output, length, logits = segments.run(forward, module, seed, hidden, rows, arguments, state, recorded)
+    else:
+        runner = _rows_of if is_recurrent(block) else _run_block  # a scan would be unrolled into the graph
+        output, length = runner(forward, module, seed, hidden, rows, arguments)
+        logits = [table["logits"].flatten(end_dim=-2) for table in recorded]
+    _tuple_lengths[type(module)] = length
+    return output, *logits
+
+
+def _run_packed(
+    block: nn.Module,
+    routers: dict[int, int],
+    window: int | None,
+    arguments: Arguments,
+    seed: Tensor | None,
+    hidden: Tensor,
+) -> tuple[Tensor, ...]:
+    module = copies.with_interfaces(block, settings=interfaces.ATTENTION | interfaces.experts_settings(block))
+    recorded, rows = _watched(module, routers), (arguments := dict(arguments)).pop(packing.ROWS)
+    output = packing.run(interfaces.bare_forward(module), module, seed, hidden, cast(Any, rows), window, arguments)
+    return output, *(table["logits"].flatten(end_dim=-2) for table in recorded)
 
 
 def _variant(block: nn.Module, hidden: Tensor, arguments: Arguments, routers: dict[int, int]) -> tuple[object, ...]:

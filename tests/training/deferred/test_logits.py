@@ -33,7 +33,7 @@ def three_chunks(monkeypatch):
 
 def mode():
     """A batch takes two pieces."""
-    return Mixing(Plan([Shape.for_passes(128, 1, 128)], tile=128), {WORDS}, keeps_on_host=True)
+    return Mixing(Plan([Shape(128)], tile=128), {WORDS}, keeps_on_host=True)
 
 
 def leaves(device):

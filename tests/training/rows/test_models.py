@@ -1,7 +1,9 @@
 """Models behind the boundary, in whichever layout they get, against their own forward on the CPU."""
 
 import copy
+import random
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from neuron_hf import backend
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.shapes.shape import Shape
 from neuron_hf.training.boundary import Boundary
+from neuron_hf.training.rows import packing
 from neuron_hf.training.scorer import IGNORED
 from tests.matrix.script_cells import LINEAR_ATTENTION, MAMBA
 from tests.support import tiny
@@ -94,6 +97,8 @@ def test_the_loss_every_logit_and_the_gradients_are_stocks(family, head, message
     assert not [message for message in messages if "rejected" in message]
     if family in MIXING_THEIR_PADS:
         assert any("op by op" in message and "padding changes its result" in message for message in messages)
+    elif family in ("bert", "opt", "roberta"):
+        assert any("runs on packed tokens" in message for message in messages)
     elif family not in ("bloom", "falcon", "gpt_oss"):
         assert not [message for message in messages if "op by op" in message]
 
@@ -109,6 +114,31 @@ def test_a_checkpointed_block_recomputes_in_its_own_shapes_after_the_plan_has_gr
     with behind_the_boundary(copy.deepcopy(stock)) as model:
         found = gradient(model)
     torch.testing.assert_close(found, gradient(stock), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", pytest.param("longrope", marks=pytest.mark.full)])
+def test_rotary_embeddings_that_follow_the_length_stay_exact_in_packed_blocks(kind, messages):
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e4}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 8}
+    for lengths in ((5, 3), (20, 7)):
+        model = make_model("llama", layers=1, max_position_embeddings=8, rope_parameters=rope)
+        assert_same(model, make_batch(lengths=lengths))
+    assert any("runs on packed tokens" in message for message in messages)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sequences_are_read_back_from_their_mask_and_from_no_other(seed):
+    rng = random.Random(seed)
+    pattern = packing.Pattern(seed % 2 == 0, rng.choice([None, 5]) if seed % 2 == 0 else None, False)
+    cuts, stop = sorted(rng.sample(range(1, 12), rng.randint(0, 3))), rng.randint(13, 16)
+    owners, places = torch.bucketize(torch.arange(16), torch.tensor(cuts), right=True), torch.arange(16)
+    mask = (owners[:, None] == owners) & (places < stop)
+    mask &= (places[:, None] >= places) & (places[:, None] - places < (pattern.window or 16)) | (not pattern.is_causal)
+    found = packing.sequences_of(mask[None, None], torch.Size([1, 16]), pattern, (places < stop)[None])
+    assert [span[1:] for span in found.spans] == list(pairwise([0, *cuts, stop if pattern.is_causal else 16]))
+    mask[0, 15] ^= True
+    assert packing.sequences_of(mask[None, None], torch.Size([1, 16]), pattern, None) is None
 
 
 def test_padding_beyond_an_eager_window_is_stocks():
