@@ -3,7 +3,7 @@
     python -m benchmarks.generation            # print the results
     python -m benchmarks.generation --write    # and put them in docs/generation.md
 
-Each variant runs in its own process. A first round pays for all compiles; the fastest of the next rounds is reported.
+Each variant runs in its own process. On the emulator a compile takes no time, so stock needs no first round.
 """
 
 import argparse
@@ -20,14 +20,15 @@ QUESTIONS = [
     "Write a Python function that merges two sorted lists without calling sort, and say what it costs.",
     "A shop sells pens at 3 for $4 and pads at 2 for $7. What do 12 pens and 6 pads cost? Show each step.",
 ]
-SAMPLES = 4
+PROMPTS, SAMPLES = 32, 8
 ENGINE = "Engine"
-VARIANTS = {
-    "Stock, growing cache": {},
-    "Stock, static cache": {"cache_implementation": "static", "disable_compile": True},
-    "Stock, static cache, compiled": {"cache_implementation": "static"},
-    ENGINE: {},
-}
+VARIANTS = {"Stock": {}, "Stock, static cache": {"cache_implementation": "static"}, ENGINE: {}}
+
+
+def prompts():
+    """The first words of the questions, from a few to all of them."""
+    words = " ".join(QUESTIONS * 2).split()
+    return [" ".join(words[index : index + 4 + index * 37 % 64]) for index in range(PROMPTS)]
 
 
 def load(arguments):
@@ -37,7 +38,7 @@ def load(arguments):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=getattr(torch, arguments.dtype))
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS for _ in range(SAMPLES)]
+    chats = [[{"role": "user", "content": question}] for question in prompts() for _ in range(SAMPLES)]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     return model.to("neuron"), inputs.to("neuron")
 
@@ -57,62 +58,24 @@ def measure(variant, arguments):
     import torch
     import transformers
 
+    from neuron_hf import backend
     from neuron_hf.generation import engine_for
 
     model, inputs = load(arguments)
 
-    def config(tokens):
-        # GRPO's sampling. No row may end early, so that every variant does the same work.
-        lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        return transformers.GenerationConfig(do_sample=True, top_k=0, **lengths, **VARIANTS[variant])
-
-    def generate(tokens):
-        return model.generate(**inputs, generation_config=config(tokens))
-
-    def first_round():
-        if variant == ENGINE:
-            rows, width = inputs["input_ids"].shape
-            plan = {"rows": rows, "longest_prompt": width, "dtype": model.dtype, "steps": 10}
-            for job in engine_for(model).prepare(config(arguments.tokens), **plan):
-                job()
-        return generate(arguments.tokens)
-
-    torch.manual_seed(0)
-    programs = counted(first_round)["programs"]
-    best = min((counted(generate, arguments.tokens) for _ in range(arguments.rounds)), key=lambda run: run["seconds"])
-    result = best | {"programs": programs, "tokens": len(inputs["input_ids"]) * arguments.tokens}
-    if variant == ENGINE and best["moved_bytes"] is not None:
-        result["traffic"] = last_steps_traffic(model, inputs, best, counted(generate, arguments.tokens - 1), arguments)
+    # GRPO's sampling. No row may end early, so that every variant does the same work.
+    lengths = {"max_new_tokens": arguments.tokens, "min_new_tokens": arguments.tokens}
+    config = transformers.GenerationConfig(do_sample=True, top_k=0, **lengths, **VARIANTS[variant])
+    prompt_lengths = inputs["attention_mask"].cpu().sum(1).tolist()
     if variant == ENGINE:
-        rounds = range(arguments.rounds)
-        result["floor"] = min(
-            counted(bare_products, model, len(inputs["input_ids"]), arguments)["seconds"] for _ in rounds
-        )
-    return result
-
-
-def bare_products(model, rows, arguments):
-    """The matrix products of decoding and nothing else: no attention, prefill or sampling."""
-    import torch
-
-    weights = [part.weight.detach() for part in model.modules() if isinstance(part, torch.nn.Linear)]
-    inputs = {weight.size(1): weight.new_ones(rows, weight.size(1)) for weight in weights}
-    for _ in range(arguments.tokens):
-        for weight in weights:
-            product = inputs[weight.size(1)] @ weight.T
-    return product
-
-
-def last_steps_traffic(model, inputs, whole, one_short, arguments):
-    """Bytes that the last decode step moves, and the least it could: the weights and the context in use, once."""
-    from neuron_hf.generation import engine_for
-    from neuron_hf.generation.runner import cache_layout
-    from neuron_hf.model.architecture import examine
-
-    rows, width = inputs["input_ids"].shape
-    context = engine_for(model).plan.context_for(width + arguments.tokens - 1)
-    cache = rows * context * cache_layout(examine(model), None).bytes_a_token
-    return whole["moved_bytes"] - one_short["moved_bytes"], sum(p.nbytes for p in model.parameters()) + cache
+        plan = {"rows": len(prompt_lengths), "longest_prompt": max(prompt_lengths), "prompts": prompt_lengths}
+        for job in engine_for(model).prepare(config, **plan, copies=SAMPLES, dtype=model.dtype, steps=10):
+            job()
+    elif not backend.describe().emulated:
+        model.generate(**inputs, generation_config=config)
+    torch.manual_seed(0)
+    result = counted(model.generate, **inputs, generation_config=config)
+    return result | {"programs": backend.counters().programs, "lengths": (min(prompt_lengths), max(prompt_lengths))}
 
 
 def report(results, arguments):
@@ -125,37 +88,28 @@ def report(results, arguments):
         return "n/a" if count is None else f"{count / arguments.tokens:,.2f}".rstrip("0").rstrip(".")
 
     lines = [
-        "| Variant | Seconds | Tokens a second | Programs | Launches a step | Syncs a step | Fallbacks a step |",
+        "| Variant | Seconds | Tokens a second | Programs | Launches a token | Syncs a token | Fallbacks a token |",
         "|---|---|---|---|---|---|---|",
     ]
     for variant, run in results.items():
         cells = [
             variant,
             f"{run['seconds']:.1f}",
-            f"{run['tokens'] / run['seconds']:.0f}",
+            f"{PROMPTS * SAMPLES * arguments.tokens / run['seconds']:.0f}",
             str(run["programs"] or "n/a"),
         ]
         lines.append(f"| {' | '.join(cells + [each_step(run[name]) for name in ('launches', 'syncs', 'fallbacks')])} |")
     fastest = min(run["seconds"] for variant, run in results.items() if variant != ENGINE)
-    notes = [f"The engine runs at {fastest / results[ENGINE]['seconds']:.2f} times the speed of stock at its best."]
-    floor = results[ENGINE]["floor"]
-    notes.append(
-        f"The decode steps' bare matrix products take {floor:.1f} s, which bounds that at {fastest / floor:.2f}."
-    )
-    if traffic := results[ENGINE].get("traffic"):
-        moved, least = traffic
-        notes.append(
-            f"Its last decode step moves {moved / 1e6:.0f} MB as the emulator counts, {moved / least:.2f} times the "
-            f"weights plus the context in use ({least / 1e6:.0f} MB)."
-        )
+    note = f"The engine runs at {fastest / results[ENGINE]['seconds']:.2f} times the speed of stock."
     device = backend.describe()
     where = f"the emulator ({processor()}, threads: {torch.get_num_threads()})" if device.emulated else device.chip
+    shortest, longest = results[ENGINE]["lengths"]
     origin = (
-        f"`{arguments.model}` in {arguments.dtype}, {len(QUESTIONS)} prompts x {SAMPLES} samples x {arguments.tokens} "
-        f"tokens, timed rounds: {arguments.rounds}, on {where}, with torch {torch.__version__} and transformers "
-        f"{transformers.__version__}."
+        f"`{arguments.model}` in {arguments.dtype}, {PROMPTS} prompts of {shortest} to {longest} tokens x {SAMPLES} "
+        f"completions x {arguments.tokens} tokens, on {where}, with torch {torch.__version__} and transformers "
+        f"{transformers.__version__}. Times and counts include the prefill."
     )
-    return "\n\n".join([origin, "\n".join(lines), " ".join(notes)])
+    return "\n\n".join([origin, "\n".join(lines), note])
 
 
 def main():
@@ -164,16 +118,16 @@ def main():
     parser.add_argument(
         "--dtype", default="float32", choices=["bfloat16", "float32"], help="many CPUs are slow in bf16"
     )
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--static", action="store_true", help="also time stock with a static cache")
     parser.add_argument("--write", action="store_true", help="replace the results in docs/generation.md")
     arguments = parser.parse_args()
-    if arguments.tokens < 2 or arguments.rounds < 1:
-        parser.error("--tokens must be at least 2, and --rounds at least 1")
+    if arguments.tokens < 1:
+        parser.error("--tokens must be at least 1")
     os.environ.setdefault("NEURON_HF_EMULATE", "1")
 
     results = {}
-    for variant in VARIANTS:
+    for variant in [name for name, options in VARIANTS.items() if arguments.static or not options]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[variant] = process.submit(measure, variant, arguments).result()
         print(f"{variant}: {results[variant]['seconds']:.1f} s", flush=True)

@@ -34,7 +34,9 @@ GRPO = Workload(
     | {"cache_implementation": "static", "model_init_kwargs": {"dtype": "bfloat16"}}
     | {"generation_kwargs": {"min_new_tokens": 128}},
 )
-_ONE_THREAD = processes.STOCK_ON_NEURON | {"OMP_NUM_THREADS": "1"}
+_WIDER = {name: 2 * QWEN3[name] for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size")}
+_THREADS = {"OMP_NUM_THREADS": "1"}
+_ONE_THREAD = processes.STOCK_ON_NEURON | _THREADS
 _WORK = ("bf16_flops", "fp32_flops", "moved_bytes", "transferred_bytes", "launches", "graph_launches", "syncs")
 
 
@@ -63,6 +65,19 @@ def count_all() -> dict[str, Counts]:
     }
 
 
+def best_grpo_step() -> Counts:
+    """neuron-hf on one of a node's 64 cores, which share 256 completions. Launches are not linear in the depth."""
+    workload = _configured(GRPO, per_device_train_batch_size=4, num_generations=4, cache_implementation=None)
+    workload = replace(workload, layers=LAYERS, announced_steps=1000)
+    sizes = [QWEN3, QWEN3 | _WIDER, QWEN3 | {"vocab_size": 2 * QWEN3["vocab_size"]}]
+    base, wider, wordier = (
+        processes.call(processes.NEURON | _THREADS, count_steps, replace(workload, sizes=each), [100] * 2).value[-1]
+        for each in sizes
+    )
+    more = {name: (WIDTH_SHARE - 1) * (wider[name] - base[name]) for name in _WORK}
+    return {name: base[name] + more[name] + (VOCABULARY_SHARE - 1) * (wordier[name] - base[name]) for name in _WORK}
+
+
 def _configured(workload: Workload, **config: object) -> Workload:
     return replace(workload, config=workload.config | config)
 
@@ -80,10 +95,9 @@ def _compiled(steps: Sequence[Counts], over: int = 1) -> Counts:
 
 
 def _full_size_step(workload: Workload, lengths: list[int]) -> Counts:
-    wider = {name: 2 * QWEN3[name] for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size")}
     times_needed = [
         (replace(workload, sizes=QWEN3, layers=2), LAYERS - 1),
-        (replace(workload, sizes=QWEN3 | wider), LAYERS * (WIDTH_SHARE - 1)),
+        (replace(workload, sizes=QWEN3 | _WIDER), LAYERS * (WIDTH_SHARE - 1)),
         (replace(workload, sizes=QWEN3 | {"vocab_size": 2 * QWEN3["vocab_size"]}), VOCABULARY_SHARE - 1),
     ]
     (base,) = _steps(replace(workload, sizes=QWEN3), lengths)
@@ -98,7 +112,8 @@ def _steps(workload: Workload, lengths: list[int]) -> list[Counts]:
 def count_steps(workload: Workload, lengths: list[int]) -> list[Counts]:
     """What each step adds, on examples of these lengths in this order. It needs a fresh process."""
     is_sft = workload.trainer == "SFT"
-    steps = len(lengths) // (BATCH if is_sft else 2)
+    config = workload.config
+    steps = len(lengths) // (BATCH if is_sft else config["per_device_train_batch_size"] // config["num_generations"])
     order = {"train_sampling_strategy": "sequential"} if is_sft else {"shuffle_dataset": False}
     trainer = build(_configured(replace(workload, steps=steps), **order))
     rng = random.Random(0)
@@ -109,7 +124,9 @@ def count_steps(workload: Workload, lengths: list[int]) -> list[Counts]:
         trainer.train_dataset = Dataset.from_dict({"prompt": [" ".join(rng.choices(tiny.WORDS, k=k)) for k in lengths]})
     trainer.add_callback(meter := _NodeMeter(trainer, steps))
     trainer.train()
-    return [{name: after[name] - before[name] for name in after} for before, after in itertools.pairwise(meter.marks)]
+    return [
+        {name: after[name] - before.get(name, 0) for name in after} for before, after in itertools.pairwise(meter.marks)
+    ]
 
 
 class _NodeMeter(Meter):

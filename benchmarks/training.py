@@ -5,19 +5,19 @@ python -m benchmarks.training --write head     # and put that one into docs/perf
 """
 
 import argparse
-import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TypeVar
 
 import numpy as np
 
-from benchmarks import head, pages
+from benchmarks import head, pages, published
 from benchmarks.published import QWEN3
-from benchmarks.workload import LONG_RUN, SETTLING_STEPS, TRAINERS, Figures, Workload, measure
+from benchmarks.workload import LONG_RUN, SETTLING_STEPS, TRAINERS, Figures, Workload, measure, seconds_to_first_step
 from neuron_hf.shapes import cost_model
-from neuron_hf.shapes.planner import Examples, Run, make_plan
+from neuron_hf.training import arithmetic
 from tests.support import processes
 
 # With a seventh of the layers, every term of the narrow model's FLOPs is a 56th of Qwen3-0.6B's, and the planner treats
@@ -33,7 +33,9 @@ def call(stock: bool, function: Callable[..., T], *args: object) -> T:
 
 
 def both(workload: Workload) -> tuple[Figures, Figures]:
-    return call(True, measure, workload), call(False, measure, workload)
+    with ThreadPoolExecutor() as threads:
+        stock, ours = threads.map(lambda is_stock: call(is_stock, measure, workload), (True, False))
+    return stock, ours
 
 
 def rounded(seconds: cost_model.Range, unit: float = 1.0) -> str:
@@ -68,7 +70,7 @@ def counts(write: bool) -> str:
         plot(runs)
     header = ["Run", "Programs", "Late", "Programs, kernels off", "Late, kernels off", "Graphs", "Launches"]
     header += ["Syncs", "Fallbacks", "Flash share", "KB moved"]
-    header += ["CPU: s a step", "Model: ms a step, Trn2", "Model: minutes compiling", "The same, kernels off"]
+    header += ["Model: ms a step, Trn2", "Model: minutes compiling", "The same, kernels off"]
     return pages.table(header, rows)
 
 
@@ -85,7 +87,6 @@ def count_row(name: str, figures: Figures) -> list[object]:
         *(f"{value:,.0f}" for value in counted),
         f"{flash:.2f}",
         f"{step['transferred_bytes'] / 1024:,.0f}",
-        f"{step['seconds']:.2f}",
         rounded(modelled_step(figures, "trn2"), 1e-3),
         *(rounded(seconds, 60) for seconds in compiling),
     ]
@@ -113,31 +114,48 @@ def plot(runs: dict[str, tuple[Figures, Figures]]) -> None:
     figure.savefig(pages.DOCS / "counts.png", dpi=100)
 
 
+def cpu(write: bool) -> str:
+    rows = []
+    for trainer in TRAINERS:
+        stock, ours = (run.a_step["seconds"] for run in both(Workload(trainer, config={"bf16": False})))
+        rows.append([trainer, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.2f}"])
+        print(*rows[-1], flush=True)
+    return pages.table(["20 steps in fp32", "Stock, CPU: s a step", "neuron-hf", "Ratio"], rows)
+
+
 def slots(write: bool) -> str:
-    runs = both(Workload(steps=100, announced_steps=LONG_RUN, layers=1))
-    rows = [
-        [name, f"{run.a_step['tokens'] / run.a_step['slots']:.0%}", run.total.graphs, run.late_compiles]
-        for name, run in zip(("Stock", "neuron-hf"), runs, strict=True)
-    ]
-    return pages.table(["SFT, 100 steps of a long run, 1 layer", "Slots with a token", "Graphs", "Late"], rows)
-
-
-def grpo(write: bool) -> str:
-    runs = both(Workload("GRPO", announced_steps=LONG_RUN))
-    rows = [
-        [name, f"{run.a_step['seconds']:.2f}", run.total.graphs, run.late_compiles]
-        for name, run in zip(("Stock", "neuron-hf"), runs, strict=True)
-    ]
-    return pages.table(["GRPO, 20 steps of a long run", "CPU: s a step", "Graphs", "Late"], rows)
+    runs = {"20 steps": (20, None), "100 steps of a run of 100,000": (100, 10 * LONG_RUN)}
+    rows = []
+    for name, (steps, announced) in runs.items():
+        stock, ours = both(Workload(steps=steps, announced_steps=announced, layers=1, config={"bf16": False}))
+        shares = (f"{run.a_step['tokens'] / run.a_step['slots']:.1%}" for run in (stock, ours))
+        rows.append([name, *shares, ours.total.graphs, ours.late_compiles])
+    return pages.table(["SFT, 1 layer", "Stock: slots with a token", "neuron-hf", "Its graphs", "Late"], rows)
 
 
 def flops(write: bool) -> str:
     rows = []
     for trainer in ("SFT", "DPO", "GRPO"):
-        runs = both(Workload(trainer, 12, LONG_RUN, sizes=QWEN3, given_completions=trainer == "GRPO"))
-        stock, ours = (run.a_step["flops"] * QWEN3_SHARE / 1e12 for run in runs)
-        rows.append([trainer.replace("GRPO", "GRPO's loss pass"), f"{stock:.1f}", f"{ours:.1f}", f"{ours / stock:.2f}"])
-    return pages.table(["Qwen3-0.6B, 10 steps of a long run", "Stock: TFLOP a step", "neuron-hf", "Ratio"], rows)
+        stock, ours = both(Workload(trainer, 12, LONG_RUN, sizes=QWEN3, given_completions=trainer == "GRPO"))
+        least, excess = ours.a_step[arithmetic.MINIMUM], arithmetic.over_the_minimum(ours.a_step)
+        ratios = (f"{run.a_step['flops'] / least:.2f}" for run in (stock, ours))
+        name = trainer.replace("GRPO", "GRPO's training passes")
+        rows.append([name, f"{least * QWEN3_SHARE / 1e12:.1f}", *ratios, *(f"{x:.2f}" for x in excess.values())])
+    header = ["Qwen3-0.6B, 10 steps of a long run", "Minimum: TFLOP a step", "Stock over it", "neuron-hf over it"]
+    return pages.table([*header, *(f"Of that, {name}" for name in excess)], rows)
+
+
+def node(write: bool) -> str:
+    counts = published.best_grpo_step()
+    seconds = cost_model.step_seconds(cost_model.CHIPS["trn2"], **counts)
+    cells = [
+        f"{counts['launches']:,.0f}",
+        f"{counts['syncs']:.0f}",
+        rounded(seconds),
+        f"{seconds.low:.1f} to {seconds.high:.1f}",
+    ]
+    header = ["GRPO on a Trn2 node", "Launches a step", "Syncs", "Model: s a step", "Its range"]
+    return pages.table(header, [["neuron-hf", *cells]])
 
 
 def smollm2(write: bool) -> str:
@@ -176,13 +194,16 @@ def memory(write: bool) -> str:
 
 
 def planning(write: bool) -> str:
-    lengths = np.random.default_rng(0).lognormal(6, 0.8, 1_000_000).clip(2, 8192).astype(int)
-    start = time.process_time()
-    make_plan([Examples.of_columns([lengths], lengths, 4)], Run(cost_model.QWEN3_0_6B, LONG_RUN, passes=4))
-    return f"Planning a million rows of up to 8,192 tokens takes {time.process_time() - start:.1f} s of CPU time."
+    rows = []
+    for trainer in ("SFT", "GRPO"):
+        workloads = [Workload(trainer, layers=1, rows=count, text_length=8) for count in (2_000, 200_000)]
+        small, large = ([call(stock, seconds_to_first_step, each) for stock in (True, False)] for each in workloads)
+        rows.append([trainer, *(f"{seconds:.1f}" for pair in zip(small, large, strict=True) for seconds in pair)])
+    header = ["CPU: s before step 1", "Stock, 2,000 rows", "200,000 rows", "neuron-hf, 2,000 rows", "200,000 rows"]
+    return pages.table(header, rows)
 
 
-SECTIONS = {"counts": counts, "slots": slots, "grpo": grpo, "flops": flops, "smollm2": smollm2}
+SECTIONS = {"counts": counts, "cpu": cpu, "slots": slots, "flops": flops, "node": node, "smollm2": smollm2}
 SECTIONS |= {"head": head_alone, "memory": memory, "planning": planning}
 
 

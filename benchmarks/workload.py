@@ -1,5 +1,6 @@
 """The workload behind our counts: a plain TRL run of a random Qwen3 on text with the lengths of chat data."""
 
+import contextlib
 import random
 import time
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Workload:
     config: dict[str, Any] = field(default_factory=dict)
     text_length: int | None = None  # of every prompt and answer, in place of the chat lengths
     given_completions: bool = False  # leaves generation out of the counts
+    rows: int = ROWS
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,8 @@ def make_dataset(workload: Workload) -> Dataset:
         {"prompt": text(PROMPT_MEDIAN)} | {column: text(ANSWER_MEDIAN) for column in answers.get(workload.trainer, [])}
         for _ in range(ROWS)
     ]
-    labelled = workload.trainer == "KTO"
-    return Dataset.from_list([row | {"label": rng.random() < 0.5} if labelled else row for row in rows])
+    rows = [row | {"label": rng.random() < 0.5} if workload.trainer == "KTO" else row for row in rows]
+    return Dataset.from_list((rows * -(-workload.rows // ROWS))[: workload.rows])
 
 
 def build(workload: Workload) -> Any:
@@ -135,3 +137,18 @@ def measure(workload: Workload) -> Figures:
     nodes = sum(program.nodes for program in backend.programs())
     late = int(last["programs"] - settled["programs"])
     return Figures(backend.counters(), late, a_step, nodes, torch.neuron.max_memory_allocated())
+
+
+def seconds_to_first_step(workload: Workload) -> float:
+    """CPU time from `train()` on. TRL has prepared the dataset before that, as it does for stock."""
+
+    class Stop(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            raise StopIteration
+
+    trainer = build(workload)
+    trainer.add_callback(Stop())
+    start = time.process_time()
+    with contextlib.suppress(StopIteration):
+        trainer.train()
+    return time.process_time() - start

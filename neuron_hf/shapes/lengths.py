@@ -88,10 +88,25 @@ class Table:
             return np.concatenate([row[column] for row in self.sample])
         return pc.list_flatten(self._in_use(self._dataset.data[column])).to_numpy()
 
+    def text_sizes(self, column: str) -> np.ndarray:
+        """The bytes of all text in each row of a whole table, however it is nested."""
+        sizes = np.concatenate([_text_bytes(chunk) for chunk in self._dataset.data[column].chunks])
+        return self._in_use(pa.chunked_array([sizes])).to_numpy()
+
     def _in_use(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         """Selecting, filtering and shuffling keep the table whole and list the rows beside it."""
         rows = self._dataset._indices
         return column if rows is None else column.take(rows.column(0))
+
+
+def _text_bytes(values: pa.Array) -> np.ndarray:
+    values = getattr(values, "storage", values)
+    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        return pc.binary_length(values).fill_null(0).to_numpy().astype(float)
+    if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        owners = np.repeat(np.arange(len(values)), pc.list_value_length(values).fill_null(0))
+        return np.bincount(owners, _text_bytes(values.flatten()), len(values))
+    return sum(map(_text_bytes, values.flatten() if pa.types.is_struct(values.type) else ()), np.zeros(len(values)))
 
 
 def of_rows(dataset: object, limit: int | None, tokenize: Callable[[str], Sized] | None) -> np.ndarray:

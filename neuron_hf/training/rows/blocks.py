@@ -285,7 +285,7 @@ def _forward(
     trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in block.parameters())
     # Whether its input needs a gradient would otherwise make the first block a program of its own.
     pieces = tuple(x.detach().requires_grad_() if trains and not x.requires_grad else x for x in pieces)
-    prepare_sums(*block.parameters())
+    prepare_sums(*block.parameters(), also_apart=packing.ROWS in by_piece[0])
 
     key = _variant(block, pieces[0], by_piece[0], routers)
     if key not in _compiled:

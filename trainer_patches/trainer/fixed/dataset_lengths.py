@@ -1,6 +1,5 @@
 """Reads from a trainer's dataset what its batches will ask of the device."""
 
-import heapq
 import math
 from collections.abc import Callable, Sized
 from typing import Any
@@ -102,15 +101,14 @@ def prompt_lengths(
     """In tokens. Of a large dataset: a sample, the longest texts, and some room above those."""
     if not lengths.is_stored(dataset):
         prompts, complete = [row.get("prompt") for row in lengths.first_rows(dataset)], False
+    elif "prompt" not in dataset.column_names:
+        prompts, complete = [], True
     else:
-        prompts, complete = (
-            (list(dataset["prompt"]) if "prompt" in dataset.column_names else []),
-            len(dataset) <= 2 * SAMPLE,
-        )
-        if not complete:
-            prompts = prompts[:: len(dataset) // SAMPLE] + heapq.nlargest(
-                SAMPLE // 16, prompts, key=lambda p: len(str(p))
-            )
+        rows = np.arange(len(dataset))
+        if not (complete := len(dataset) <= 2 * SAMPLE):
+            longest = np.argpartition(-Table(dataset).text_sizes("prompt"), SAMPLE // 16)[: SAMPLE // 16]
+            rows = np.concatenate([rows[:: len(dataset) // SAMPLE], longest])
+        prompts = list(dataset.select_columns("prompt")[rows.tolist()]["prompt"])
     if not (prompts and all(prompts)) or getattr(trainer, "environment_factories", None):
         return np.array([UNREAD_PROMPT])  # also where environments write the prompts
     found = np.array([len(ids) for ids in (tokenize(prompts) if tokenize else trainer._tokenize_prompts(prompts)[0])])
