@@ -148,12 +148,8 @@ def flops(write: bool) -> str:
 def node(write: bool) -> str:
     counts = published.best_grpo_step()
     seconds = cost_model.step_seconds(cost_model.CHIPS["trn2"], **counts)
-    cells = [
-        f"{counts['launches']:,.0f}",
-        f"{counts['syncs']:.0f}",
-        rounded(seconds),
-        f"{seconds.low:.1f} to {seconds.high:.1f}",
-    ]
+    cells = [f"{counts[name]:,.0f}" for name in ("launches", "syncs")]
+    cells += [rounded(seconds), f"{seconds.low:.1f} to {seconds.high:.1f}"]
     header = ["GRPO on a Trn2 node", "Launches a step", "Syncs", "Model: s a step", "Its range"]
     return pages.table(header, [["neuron-hf", *cells]])
 

@@ -104,7 +104,9 @@ def _plan_for(slots: int, need: Need, rounds: int) -> Plan:
     halvings = [i for i in range(_count(steps, _STEPS_FOR_ANOTHER_LEVEL)) if not i or new_tokens >> i >= MULTIPLE]
     has_tail = new_tokens >= 64 and slots >= 8
     widths = {-(-slots >> count) for count in range(_count(steps, _STEPS_FOR_ANOTHER_WIDTH) if has_tail else 1)}
-    top = flash.length_for(max(longest, min(1024, groups * int(np.mean(need.prompts)))))
+    # A pass that the round's prompts fill, since a second costs less than attention over twice the length.
+    filled = 1 << min(1024, groups * math.ceil(np.mean(need.prompts))).bit_length() - 1
+    top = flash.length_for(max(longest, filled))
     prefills = {top, flash.length_for(top // 4)} if longest > 1024 else {top}
     levels = {-(-full >> count) for count in halvings}
     shapes = (tuple(sorted(sizes)) for sizes in (widths, levels, prefills))

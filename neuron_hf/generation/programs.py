@@ -116,7 +116,8 @@ def prefill(
     """`writes` has each token's page, and its place in that."""
 
     def attend(layer: Any, seed: Seed, module: nn.Module, *operands: torch.Tensor, **options: Any) -> torch.Tensor:
-        layer.pools[0].write(*writes[layer.window].unbind(), *(x[0].transpose(0, 1) for x in operands[1:]))
+        where = attention.cells(writes[layer.window][0], writes[layer.window][1], operands[1].size(1))
+        layer.pools[0].write(where, *(x[0].transpose(0, 1) for x in operands[1:]))
         return rows.attend(layer.window, seed, module, *operands, **options)
 
     for index, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
