@@ -56,12 +56,13 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: Attend,
     *,
-    neuron_attend: Attend,
+    neuron_attend: Attend | None = None,
     **options: object,
 ) -> tuple[torch.Tensor, None]:
-    return neuron_attend(module, query, key, value, **options), None
+    """A layer that drops its keywords on the way here can be given its `attend` in the place of the mask."""
+    return (attention_mask if neuron_attend is None else neuron_attend)(module, query, key, value, **options), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -79,7 +79,7 @@ def call(
     if verdict.pattern and (packed := _packing(plan, shared, block, hidden, arguments, verdict.pattern)):
         log.announce_once(f"{shards.own_class(block).__name__} runs on packed tokens")
         states, by_piece = packed.states(hidden), _packed_arguments(arguments, packed, hidden.shape[:2], shared.uploads)
-        forward = partial(_forward, block, partial(_run_packed, block, routers, verdict.pattern.window), list, routers)
+        forward = partial(_forward, block, partial(_run_packed, block, routers, verdict.pattern), list, routers)
     else:
         states, by_piece, forward = _in_rows(plan, shared, block, hidden, arguments, verdict, routers)
     traceable_adapters.draw_as_stock(block)
@@ -330,14 +330,14 @@ def _run_rows(
 def _run_packed(
     block: nn.Module,
     routers: dict[int, int],
-    window: int | None,
+    pattern: packing.Pattern,
     arguments: Arguments,
     seed: Tensor | None,
     hidden: Tensor,
 ) -> tuple[Tensor, ...]:
     module = copies.with_interfaces(block, settings=interfaces.ATTENTION | interfaces.experts_settings(block))
     recorded, rows = _watched(module, routers), (arguments := dict(arguments)).pop(packing.ROWS)
-    output = packing.run(interfaces.bare_forward(module), module, seed, hidden, cast(Any, rows), window, arguments)
+    output = packing.run(interfaces.bare_forward(module), module, seed, hidden, cast(Any, rows), pattern, arguments)
     return output, *(table["logits"].flatten(end_dim=-2) for table in recorded)
 
 

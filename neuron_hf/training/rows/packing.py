@@ -38,6 +38,7 @@ class Pattern(NamedTuple):
     is_causal: bool
     window: int | None
     is_eager: bool
+    drops_keywords: bool = False
 
 
 class Packing(NamedTuple):
@@ -61,13 +62,17 @@ class Packing(NamedTuple):
 
 def check(block: nn.Module, width: int, arguments: Arguments) -> Pattern | None:
     """None unless a host copy gives for shuffled tokens, with our attention, what it gives for padded rows."""
+    return _check(block, width, arguments, False) or _check(block, width, arguments, True)
+
+
+def _check(block: nn.Module, width: int, arguments: Arguments, drops_keywords: bool) -> Pattern | None:
     generator, found = torch.Generator().manual_seed(0), set()
     mask, order = self_check.rows_and_order(generator)
     watch = watching.TokenWiseOps(len(order), [])
 
     def attend(module: Any, *operands: Tensor, **options: Any) -> Tensor:
         is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
-        pattern = Pattern(bool(is_causal), options.get("sliding_window") or None, is_eager)
+        pattern = Pattern(bool(is_causal), options.get("sliding_window") or None, is_eager, drops_keywords)
         found.add(pattern)
         watch.in_layer = False
         output = self_check.attend(order, None, is_eager, *operands, **options | {"is_causal": is_causal})
@@ -83,7 +88,7 @@ def check(block: nn.Module, width: int, arguments: Arguments) -> Pattern | None:
             packed = padding.each_tensor(given, lambda name, tensor: _laid_out(name, tensor, mask.shape, order))
             copy, watch.in_layer = copies.with_interfaces(stock, settings=interfaces.ATTENTION), True
             with watch:
-                ours = interfaces.run_layer(forward, copy, attend, None, (hidden.flatten(0, 1)[order][None],), packed)
+                ours = _call(forward, copy, attend, None, hidden.flatten(0, 1)[order], packed, drops_keywords)[None]
             (pattern,) = found
             visible = _visible(mask != 0, torch.zeros_like(mask), pattern._replace(window=None))[:, None]
             bias = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
@@ -149,13 +154,27 @@ def run(
     seed: Tensor | None,
     hidden: Tensor,
     rows: Rows,
-    window: int | None,
+    pattern: Pattern,
     arguments: Arguments,
 ) -> Tensor:
     def attend(*operands: Any, **options: Any) -> Tensor:
-        return rows.attend(window, seed, *operands, **options)
+        return rows.attend(pattern.window, seed, *operands, **options)
 
-    return interfaces.run_layer(forward, module, attend, seed, (hidden[None],), arguments)[0]
+    return _call(forward, module, attend, seed, hidden, arguments, pattern.drops_keywords)
+
+
+def _call(
+    forward: interfaces.LayerForward,
+    module: nn.Module,
+    attend: interfaces.Attend,
+    seed: Tensor | None,
+    hidden: Tensor,
+    arguments: Arguments,
+    drops_keywords: bool,
+) -> Tensor:
+    with interfaces.dropout_from(seed):
+        given = arguments | {padding.MASK if drops_keywords else "neuron_attend": attend}
+        return forward(module, hidden[None], **given).squeeze(0)
 
 
 def _visible(unmasked: Tensor, owners: Tensor, pattern: Pattern) -> Tensor:

@@ -94,6 +94,10 @@ def open_plan(trainer: Trainer, datasets: list[Dataset], size: int, batches: int
         found = found * size if _flattens(trainer) else found
         found += getattr(args, "max_new_tokens", None) or 0
     tokens, patches = np.max([lengths.of_images(dataset, trainer.processing_class) for dataset in datasets], axis=0)
+    tower = getattr(text_models(trainer.model)[0].config, "vision_config", None)
+    sides = [getattr(tower, name, None) for name in ("image_size", "patch_size")]
+    if tokens and not patches and all(isinstance(side, int) for side in sides):  # its images are of one size
+        patches = (sides[0] // sides[1]) ** 2  # type: ignore[operator]
     found = np.maximum(found + tokens, patches)
     if frames := getattr(text_models(trainer.model)[0].config, "max_source_positions", None):  # of a speech encoder
         found = np.full_like(found, frames)
