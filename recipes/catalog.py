@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from neuron_hf import hardware as machines
 from neuron_hf.errors import UsageError
 from neuron_hf.recipes import arguments, declared, layout, safe_yaml
 from neuron_hf.recipes.declared import TRAINERS, Argument
-from neuron_hf.recipes.safe_yaml import Entry, Written, infer
+from neuron_hf.recipes.safe_yaml import Entry, Plain, Written, infer
 from neuron_hf.recipes.spelling import quote, unknown
 
 ROOT = Path(__file__).resolve().parent
@@ -128,6 +129,9 @@ class _Files:
                 base += [one for one in self.read(path, shipped, chain) if one.key != "description"]
             elif entry.key == "hardware" and isinstance(entry.value, dict):
                 rest += [Entry(f"hardware.{key}", value, entry.where) for key, value in entry.value.items()]
+            elif entry.key == "hardware" and (instance := _instance(entry)):
+                parts.append(entry._replace(value=[str(PARTS["hardware"] / f"{instance.cores}-cores-fsdp.yaml")]))
+                rest.insert(0, Entry("hardware.instance", Plain(instance.name), entry.where))
             elif entry.key in PARTS:
                 words = arguments.convert(entry, "list[str]")
                 paths = [_locate(word, PARTS[entry.key], folder, entry.key, entry.where) for word in words]
@@ -144,7 +148,21 @@ class _Files:
             for entry in self.read(Path(str(path)), PARTS[part]):
                 if entry.key in PARTS:
                     raise UsageError(f"{entry.where}: only a recipe may name a {entry.key} file; use `extends`")
-                yield entry
+                if entry.key != "description":
+                    yield entry
+
+
+def part(kind: str, name: str) -> dict[str, Written]:
+    """The keys of a shipped model, task or hardware file, as they are written."""
+    return {entry.key: entry.value for entry in _Files().read(PARTS[kind] / f"{name}.yaml", PARTS[kind])}
+
+
+def _instance(entry: Entry) -> machines.Instance | None:
+    """An instance's name stands for all of its cores, with the model sharded over them."""
+    word = entry.value
+    if isinstance(word, str) and word.startswith(("trn", "inf", "ml.")) and not word.lower().endswith(SUFFIXES):
+        return machines.instance(word)
+    return None
 
 
 def _find_data(name: Written, beside: Path | None) -> Written:

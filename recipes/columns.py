@@ -57,8 +57,9 @@ class Checker:
         self.formats = {
             "sft": [["input_ids"], ["prompt", "completion"], ["messages"], ["conversations"], [text_field]],
             "dpo": [["chosen", "rejected"]],
-            "grpo": [["prompt"]],
-        }[trainer]
+            "kto": [["prompt", "completion", "label"], ["chosen", "rejected"]],
+            "reward": [["chosen", "rejected"]],
+        }.get(trainer, [["prompt"]])
         self.trainer, self.columns = trainer, columns
         self.sources = sorted(sources(columns or {}))
         self.checked = {*self.sources, *CHAT_OR_TEXT, *CHATS, *(name for form in self.formats for name in form)}
@@ -69,7 +70,7 @@ class Checker:
         """Whether a column can reach the model or a reward function."""
         if self.columns:
             return name in self.sources
-        return self.trainer == "grpo" or name in self.checked or name in FOR_CHAT_TEMPLATES
+        return self.formats == [["prompt"]] or name in self.checked or name in FOR_CHAT_TEMPLATES
 
     def settle(self, place: str, names: list[str]) -> None:
         """Data that is already in the mapping's form, and lacks what the mapping reads, is taken as it is."""
@@ -111,16 +112,20 @@ class Checker:
     def _form(self, names: list[str]) -> list[str]:
         """The columns that the trainer would read, of these."""
         form = next((form for form in self.formats if set(form) <= set(names)), [])
-        return [*form, "prompt"] if form and self.trainer == "dpo" and "prompt" in names else form
+        return [*form, "prompt"] if "chosen" in form and "prompt" in names else form
 
 
 def _kind(name: str, value: Value) -> type:
+    if name == "label":
+        return bool
     return list if name in (*CHATS, "input_ids") or (name in CHAT_OR_TEXT and isinstance(value, list)) else str
 
 
 def _fault(name: str, value: Value, kind: type) -> str | None:
     if value is None or value == "" or value == []:
         return "is missing or empty; fill it in or remove the row"
+    if kind is bool:  # the text "false" would count as true
+        return None if value in (0, 1) else f"must be true or false, as JSON or Parquet hold them, not {quote(value)}"
     if not isinstance(value, kind):
         wanted = "text" if kind is str else "a list" if name == "input_ids" else "a list of messages"
         return f"must be {wanted} in every row, not {quote(value)}"

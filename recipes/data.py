@@ -30,7 +30,7 @@ def load(recipe: Recipe) -> dict[str, Data]:
         seed = given.get("seed", DEFAULT_SEED) if given.get("data_seed") is None else given["data_seed"]
         splits = _hold_out(splits["train"], held_out, seed)
     elif evaluates and given.get("datasets"):
-        raise UsageError("a mixture has no split to evaluate on; set `test_split_size`, or `eval_strategy=no`")
+        raise UsageError(f"a mixture has no split to evaluate on; set `test_split_size`, or {_no_evaluation(recipe)}")
     elif evaluates:
         splits["test"] = _split(recipe, given.get("dataset_test_split", "test"))
     return {name: _mapped(recipe, split) for name, split in splits.items() if name == "train" or evaluates}
@@ -70,6 +70,14 @@ def check_trl_reads_alike(recipe: Recipe, part: dict[str, Any]) -> None:
         raise UsageError(f"from {name}, TRL's own reader would read {fault}; add --data FOLDER to write the rows out")
 
 
+def _no_evaluation(recipe: Recipe) -> str:
+    """The overrides that are still needed to turn it off."""
+    given = recipe.arguments
+    is_on = {"eval_strategy=no": given.get("eval_strategy", "no") != "no"}
+    is_on["eval_on_start=false"] = given.get("eval_on_start")
+    return f"`{' '.join(override for override in is_on if is_on[override])}`"
+
+
 def _checker(recipe: Recipe) -> columns.Checker:
     return columns.Checker(recipe.trainer, recipe.arguments.get("dataset_text_field", "text"), recipe.dataset_columns)
 
@@ -98,7 +106,10 @@ def _as_arrow(recipe: Recipe, name: str, files: data_files.Source, split: str) -
     cached = {}
     for word in files.splits if split == "all" else re.sub(r"\[.*?\]|\(.*?\)|\s", "", split).split("+"):
         if word not in files.splits:
-            fix = "to evaluate on a part of the training rows set `test_split_size`, or else `eval_strategy=no`"
+            fix = f"to evaluate on a part of the training rows set `test_split_size`, or else {_no_evaluation(recipe)}"
+            if recipe.arguments.get("datasets") or split == recipe.arguments.get("dataset_train_split", "train"):
+                key = "split" if recipe.arguments.get("datasets") else "dataset_train_split"
+                fix = f"set `{key}` to the one to train on"
             raise UsageError(f"{name} has no split {quote(word)}, only {', '.join(files.splits)}; {fix}")
         dataset = local_data.load(files.splits[word], _checker(recipe), files.types)
         cached[word] = [file["filename"] for file in dataset.cache_files]

@@ -26,7 +26,16 @@ import filelock
 from neuron_hf import files
 from neuron_hf.errors import UsageError
 
-TRAINERS = ("sft", "dpo", "grpo")
+TRAINERS = {
+    "sft": "SFTTrainer",
+    "dpo": "DPOTrainer",
+    "kto": "KTOTrainer",
+    "reward": "RewardTrainer",
+    "grpo": "GRPOTrainer",
+    "rloo": "RLOOTrainer",
+    "distillation": "DistillationTrainer",
+}
+REWARDED = ("grpo", "rloo")
 DATASET = "DatasetConfig"  # one item of `datasets`
 
 

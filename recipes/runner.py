@@ -14,7 +14,7 @@ from transformers import trainer_utils
 
 from neuron_hf import log
 from neuron_hf.errors import UsageError
-from neuron_hf.recipes import data, export
+from neuron_hf.recipes import data, declared, export
 from neuron_hf.recipes.catalog import Recipe
 from neuron_hf.recipes.spelling import unknown
 from neuron_hf.trainer_patches.checkpoints import same_job
@@ -54,7 +54,22 @@ def parse(recipe: Recipe) -> Parsed:
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     loading["trust_remote_code"] = training.trust_remote_code
     training.model_init_kwargs = loading | (training.model_init_kwargs or {})
+    if recipe.trainer in declared.REWARDED and not (script.reward_funcs or script.reward_model_name_or_path):
+        raise UsageError(f"{recipe.name} names no reward: set `reward_funcs` or `reward_model_name_or_path`")
+    if recipe.trainer == "distillation":
+        _settle_teachers(recipe, training, loading)
     return Parsed(script, training, model)
+
+
+def _settle_teachers(recipe: Recipe, training: Any, loading: dict[str, Any]) -> None:
+    teachers, given = training.teacher_model_name_or_path, training.teacher_model_init_kwargs or {}
+    if not teachers:
+        raise UsageError(f"{recipe.name} names no teacher: set `teacher_model_name_or_path`")
+    loading = loading | {"revision": training.teacher_model_revision}
+    is_many = isinstance(teachers, dict)
+    training.teacher_model_init_kwargs = (
+        {name: loading | given.get(name, {}) for name in teachers | given} if is_many else loading | given
+    )
 
 
 def build_trainer(recipe: Recipe, parsed: Parsed, train: Any, test: Any = None, **extra: Any) -> Any:
@@ -62,14 +77,16 @@ def build_trainer(recipe: Recipe, parsed: Parsed, train: Any, test: Any = None, 
     options = {"model": parsed.model.model_name_or_path, "args": parsed.training}
     options |= {"train_dataset": train, "eval_dataset": test, "peft_config": trl.get_peft_config(parsed.model)}
     options["quantization_config"] = trl.get_quantization_config(parsed.model)
-    if recipe.trainer == "grpo" and "reward_funcs" not in extra:
+    if recipe.trainer == "distillation":
+        options["teacher_model"] = parsed.training.teacher_model_name_or_path
+    if recipe.trainer in declared.REWARDED and "reward_funcs" not in extra:
         reward_model = parsed.script.reward_model_name_or_path
         functions = [reward_function(name) for name in parsed.script.reward_funcs or []]
         options["reward_funcs"] = [reward_model, *functions] if reward_model else functions
     if recipe.hardware.ep > 1:  # Accelerate's config has no place for it
         os.environ["NEURON_HF_EP_SIZE"] = str(recipe.hardware.ep)
     try:
-        return getattr(trl, f"{recipe.trainer.upper()}Trainer")(**options | extra)
+        return getattr(trl, declared.TRAINERS[recipe.trainer])(**options | extra)
     except peft.NoMatchingPeftModuleError as error:
         raise UsageError(f"{recipe.name}: lora_target_modules: {error}") from None
 

@@ -10,7 +10,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from neuron_hf import backend
 from neuron_hf.monitoring import causes
 from neuron_hf.monitoring.summary import SETTLING_STEPS
-from neuron_hf.rehearsal import compiler, findings, memory, schema
+from neuron_hf.rehearsal import compiler, findings, memory, progress, schema, unreached
+from neuron_hf.rehearsal.given_data import GivenData
 from neuron_hf.rehearsal.jobs.driver import Driver
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ class Rehearsal(Driver):
         self._memory = memory.MemoryWatch()
         self._marks: list[tuple[str, collections.Counter[str]]] = []
         self._steps_done = 0
+        self._each_step: list[dict[str, int]] = []
+        self._step_began: collections.Counter[str] = collections.Counter()
+        self._given = GivenData()
+        self._data: schema.Survey | None = None
         self._first_late: int | None = None
         self._first_evaluation: range | None = None  # its programs, if they are not late
         self._excused = findings.tally()  # the waits of settling and of saving
@@ -43,7 +48,12 @@ class Rehearsal(Driver):
         if trainer.args.device.type != backend.DEVICE:
             raise RuntimeError(f"The job trains on {trainer.args.device}, not on the device. Remove `use_cpu`.")
         watch, lengths, mark, excused = self._memory, LengthWatch(trainer), self._mark, self._excused
-        self._trainer, self._lengths, evaluated = trainer, lengths, self._evaluated
+        self._trainer, self._lengths, evaluated, resume = trainer, lengths, self._evaluated, self._resume
+        try:
+            self._data = self._given.survey(trainer)
+        except Exception as error:  # the trainer has taken this data, so the job must not fail of it
+            self.notes.append(f"The lengths of its data could not be read ({type(error).__name__}).")
+        progress.mark("planning and compiling")
 
         class Phases(TrainerCallback):
             def on_train_begin(self, args: "TrainingArguments", *_: object, **__: object) -> None:
@@ -54,6 +64,7 @@ class Rehearsal(Driver):
             def on_step_begin(self, args: "TrainingArguments", state: "TrainerState", *_: object, **__: object) -> None:
                 if state.global_step == 0:
                     mark("start")
+                    progress.mark("step 1")
                 if watch.phase != memory.FIRST_PASS:
                     watch.enter(memory.PASSES)
                 lengths.step = state.global_step + 1
@@ -64,16 +75,22 @@ class Rehearsal(Driver):
                 self.on_log()
 
             def on_log(self, *_: object, **__: object) -> None:
-                self.before_saving = findings.tally("sync")
+                self.before_saving = findings.tally("sync", "fallback")
 
             on_epoch_end = on_log
 
             def on_evaluate(self, *_: object, **__: object) -> None:
                 evaluated(trainer)
                 self.on_log()
+                resume()
 
             def on_save(self, *_: object, **__: object) -> None:
-                excused.update(findings.tally("sync") - self.before_saving)
+                excused.update(findings.tally("sync", "fallback") - self.before_saving)
+                self.on_log()
+                resume()
+
+            def on_train_end(self, *_: object, **__: object) -> None:
+                self.on_save()  # the best model may have been loaded, which happens once
 
         watch.find_holders()
         watch.enter(memory.FIRST_PASS)
@@ -86,9 +103,16 @@ class Rehearsal(Driver):
             self._first_evaluation = range(self._marks[-1][1]["programs"], len(backend.programs()))
             self._mark("evaluation")
 
+    def _resume(self) -> None:
+        """What has happened since the last step is no part of the next, as in the run's own summary."""
+        self._step_began = _totals()
+
     def after_step(self) -> None:
         self._steps_done += 1
         self._mark(str(self._steps_done))
+        self._each_step.append({key: count - self._step_began[key] for key, count in _totals().items()})
+        self._resume()
+        progress.mark(f"step {self._steps_done} of {self.steps} is done")
         if self._steps_done == SETTLING_STEPS:
             self._first_late = len(backend.programs())
             self._excused.clear()
@@ -103,6 +127,8 @@ class Rehearsal(Driver):
             recurring += findings.tally("sync", "fallback") - self._excused
         late = [index for index in range(first_late, len(programs)) if index not in (self._first_evaluation or ())]
         accumulates = trainer is not None and trainer.args.gradient_accumulation_steps > 1
+        if skipped := None if error else unreached.here():
+            self.notes.append(f"The script was stopped at {skipped.after}. What follows was read, and not run.")
         earlier = [collections.Counter(), *(totals for _, totals in self._marks)]
         return {
             "error": "".join(traceback.format_exception_only(error)).strip() if error else None,
@@ -115,7 +141,12 @@ class Rehearsal(Driver):
                 "path_reason": lengths.reason if lengths else None,
                 "steps": self._steps_done,
                 "planned_steps": trainer.state.max_steps if trainer else None,
+                "by_epochs": trainer is not None and trainer.args.max_steps <= 0,
+                "has_adapter": trainer is not None and hasattr(trainer.model, "peft_config"),
             },
+            "steps": self._each_step,
+            "data": self._data,
+            "typos": skipped.typos if skipped else [],
             "timeline": [
                 (name, {key: totals[key] - last[key] for key in totals})
                 for (name, totals), last in zip(self._marks, earlier, strict=False)
@@ -137,12 +168,16 @@ class Rehearsal(Driver):
         self._memory.enter(memory.OPTIMIZER)
 
     def _mark(self, name: str) -> None:
-        programs = backend.programs()
-        totals = collections.Counter(backend.counters()._asdict())
-        del totals["disk_hits"]
-        totals["bf16_flops"] = sum(program.launches * program.flops.get("bfloat16", 0) for program in programs)
-        totals["graph_nodes"] = sum(program.nodes for program in programs)
-        self._marks.append((name, totals))
+        self._marks.append((name, _totals()))
+
+
+def _totals() -> collections.Counter[str]:
+    programs = backend.programs()
+    totals = collections.Counter(backend.counters()._asdict())
+    del totals["disk_hits"]
+    totals["bf16_flops"] = sum(program.launches * program.flops.get("bfloat16", 0) for program in programs)
+    totals["graph_nodes"] = sum(program.nodes for program in programs)
+    return totals
 
 
 def _shown(program: backend.Program, cause: causes.Cause) -> schema.Program:

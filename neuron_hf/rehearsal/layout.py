@@ -30,7 +30,7 @@ def emulable(job: Job) -> tuple[Job, list[str]]:
         )
     if not stated.sharded and stated.cores > MOST_REPLICAS:
         job = job._replace(arguments=(*job.arguments, "hardware.nodes=1", f"hardware.cores_per_node={MOST_REPLICAS}"))
-        notes.append(f"{MOST_REPLICAS} of its {stated.cores} replicas ran, so an epoch counts more steps than it will.")
+        notes.append(f"{MOST_REPLICAS} of its {stated.cores} replicas ran. The estimates are for all of them.")
     needed, there = _least_bytes(recipe) * job.recipe().hardware.dp_replicate, _host_bytes()
     if needed > there:
         raise UsageError(

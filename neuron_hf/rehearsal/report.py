@@ -5,10 +5,10 @@ from typing import cast
 
 from neuron_hf.hardware import Instance
 from neuron_hf.monitoring.summary import SETTLING_STEPS
-from neuron_hf.rehearsal import findings
+from neuron_hf.rehearsal import estimates, findings
 from neuron_hf.rehearsal.jobs import Job
 from neuron_hf.rehearsal.jobs.redaction import Redactor
-from neuron_hf.rehearsal.schema import Mark, Memory, Modelled, RankMemory, RankResult, Report, Run
+from neuron_hf.rehearsal.schema import Estimate, Mark, Memory, Modelled, RankMemory, RankResult, Report, Run
 from neuron_hf.shapes import cost_model
 
 VERSION = 1
@@ -26,7 +26,7 @@ def assemble(
         for one in rank["findings"]
     }
     timeline = worst["timeline"]
-    steady = [counts for name, counts in timeline if name.isdecimal() and int(name) > SETTLING_STEPS]
+    steady = worst["steps"][SETTLING_STEPS:]
     total = {key: sum(counts[key] for _, counts in timeline) for key in timeline[0][1]}
     a_step = {key: sum(counts[key] for counts in steady) / len(steady) for key in total} if steady else None
     notes = [*notes, *worst["notes"]]
@@ -58,7 +58,29 @@ def assemble(
         "notes": notes,
         "timeline": [cast(Mark, {"name": name, **counts}) for name, counts in timeline],
         "programs": worst["programs"],
+        "data": worst["data"],
+        "typos": [redact(typo) for typo in worst["typos"]],
     }
+
+
+def whole_run(report: Report, cores: int, prices: estimates.Prices) -> list[Estimate]:
+    """On `cores`, of which the rehearsal may have run only some replicas."""
+    job, a_step = report["job"], report["a_step"]
+    if a_step is None or report["error"] or report["memory"]["ran_out_in"]:
+        return []
+    late = report["modelled"]["late_compile_seconds_a_step"] or (0, 0)  # at worst it never stops compiling
+    times = {name: _step_seconds(chip, a_step) for name, chip in cost_model.CHIPS.items()}
+    steps, by_epochs = job["planned_steps"], job.get("by_epochs", False)
+    run = estimates.Run(
+        report["instance"],
+        cores,
+        steps * job["ranks"] / cores if steps and by_epochs else steps,
+        by_epochs,
+        {name: (low, high + late[1]) for name, (low, high) in times.items()},
+        report["modelled"]["compile_seconds"],
+        report["memory"]["peak_bytes"],
+    )
+    return estimates.of(run, prices)
 
 
 def is_late(mark_name: str, steps: int) -> bool:
@@ -92,14 +114,18 @@ def _modelled(chip: cost_model.Chip, total: Mapping[str, int], a_step: Mapping[s
     compiling = _compile_seconds(total)
     if a_step is None:
         return {"compile_seconds": compiling, "step_seconds": None, "late_compile_seconds_a_step": None}
+    return {
+        "compile_seconds": compiling,
+        "step_seconds": _step_seconds(chip, a_step),
+        "late_compile_seconds_a_step": _compile_seconds(a_step) if a_step["programs"] else None,
+    }
+
+
+def _step_seconds(chip: cost_model.Chip, a_step: Mapping[str, float]) -> cost_model.Range:
     counted = ("bf16_flops", "moved_bytes", "transferred_bytes", "launches", "graph_launches", "syncs")
     work = {key: a_step[key] for key in counted}
     work["fp32_flops"] = a_step["flops"] - a_step["bf16_flops"]
-    return {
-        "compile_seconds": compiling,
-        "step_seconds": cost_model.step_seconds(chip, times=cost_model.CALIBRATED, **work),
-        "late_compile_seconds_a_step": _compile_seconds(a_step) if a_step["programs"] else None,
-    }
+    return cost_model.step_seconds(chip, times=cost_model.CALIBRATED, **work)
 
 
 def _compile_seconds(counts: Mapping[str, float]) -> cost_model.Range:

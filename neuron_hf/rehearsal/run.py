@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from neuron_hf import backend, files, hardware, settings
 from neuron_hf.errors import UsageError
-from neuron_hf.rehearsal import compiler, jobs, layout, report, wording
+from neuron_hf.rehearsal import compiler, estimates, jobs, layout, progress, report, wording
 from neuron_hf.rehearsal.jobs.redaction import Redactor
 from neuron_hf.rehearsal.schema import RankResult, Report
 
@@ -41,6 +41,7 @@ def rehearse(
     instance_name: str | None,
     folder: Path | None,
     compiler_name: str | None = None,
+    prices: estimates.Prices | None = None,
 ) -> Rehearsed:
     emulated, notes = (job, []) if job.is_script else layout.emulable(job)
     if not job.is_script:
@@ -49,11 +50,12 @@ def rehearse(
     instance = hardware.instance(instance_name or DEFAULT_INSTANCE)
     gib = _core_gib(instance)
     variables = backend.emulation_variables(gib) | _VARIABLES | compiler.variables(compiler_name)
+    variables["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")  # spinning is slow on a busy machine
     check_writable(folder or DEFAULT_FOLDER)
     with tempfile.TemporaryDirectory(prefix="neuron-hf-") as name:
         scratch = Path(name)
         _say(f"Rehearsing {steps} steps on the emulator. The job's output is in {scratch / LOG} until it ends.")
-        with open(scratch / LOG, "wb") as log:
+        with open(scratch / LOG, "wb") as log, progress.following(scratch / LOG, "loading the model and the data"):
             driver = "neuron_hf.rehearsal.driver:Rehearsal"
             outcome = jobs.run(
                 emulated, driver, {"steps": steps}, scratch, ranks=ranks, variables=variables, output=log
@@ -69,6 +71,8 @@ def rehearse(
         _say("\n".join([_tail(folder / LOG, job), *outcome.notes, _death(outcome.status)]))
         return Rehearsed(None, folder)
     result = report.assemble(job, instance, int(gib * 2**30), ranks, seen, [*notes, *outcome.notes])
+    cores = ranks if job.is_script else job.recipe().hardware.cores
+    result["estimates"] = report.whole_run(result, cores, prices or {})
     if compiler_name:
         result["compiler"] = compiler.assemble(compiler_name, seen, Redactor(job))
     if result["error"]:

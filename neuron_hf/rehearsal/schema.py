@@ -13,6 +13,8 @@ class Run(TypedDict):
     path_reason: str | None
     steps: int
     planned_steps: int | None
+    by_epochs: NotRequired[bool]
+    has_adapter: NotRequired[bool]
 
 
 class Job(Run):
@@ -101,6 +103,33 @@ class Modelled(TypedDict):
     late_compile_seconds_a_step: Range | None
 
 
+class Survey(TypedDict):
+    rows: int | None
+    sampled: int
+    is_tokenized: bool  # or else lengths are guessed from characters
+    median: int
+    longest: int
+    limit: int | None
+    effect: str  # on a row that is over the limit
+    share_over: float
+    share_lost: float  # of the tokens
+    tokens_a_row: float  # that are kept, of all its sequences
+    context: float  # the length of the sequence that a token is in, on average
+
+
+class Estimate(TypedDict):
+    instance: str
+    nodes: int
+    cores: int
+    batch_factor: int  # how many copies of the job's layout share a step
+    fits: bool
+    steps: int | None
+    step_seconds: Range
+    compile_seconds: Range
+    run_seconds: Range | None  # compiling included
+    cost: Range | None
+
+
 class Graph(TypedDict):
     function: str
     direction: str
@@ -128,6 +157,9 @@ class RankResult(TypedDict):
     output_folders: list[str]
     run: Run
     timeline: list[tuple[str, dict[str, int]]]
+    steps: list[dict[str, int]]  # the counts of each, without evaluation and saving
+    data: Survey | None
+    typos: list[str]
     findings: list[Finding]
     programs: list[Program]
     graphs: list[Graph]
@@ -153,3 +185,6 @@ class Report(TypedDict):
     timeline: list[Mark]
     programs: list[Program]
     compiler: NotRequired[Compiler]
+    data: NotRequired[Survey | None]
+    estimates: NotRequired[list[Estimate]]
+    typos: NotRequired[list[str]]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from neuron_hf.rehearsal.schema import Finding, Graph, Report
+from neuron_hf.rehearsal.schema import Estimate, Finding, Graph, Report, Survey
 
 PARTS = {
     "weights": "weights",
@@ -23,6 +23,8 @@ _LESS_MEMORY = {
     "kv_cache": "Lower `max_completion_length`, or generate fewer rows at a time.",
 }
 _LESS_STATE = "Shard the model over more cores with FSDP, or train a LoRA on bf16 weights."
+_LESS_FROZEN = "Shard the model over more cores with FSDP, or load its frozen weights in bf16 or in 4 bits."
+ESTIMATES = "The whole run (modelled, not measured on Trainium)"
 
 
 def size(count: float) -> str:
@@ -83,14 +85,17 @@ def verdict(report: Report) -> tuple[bool, str]:
         fit += ", and nothing compiled late"
     if failed := failed_graphs(report):
         fit += f". {counted(len(failed), 'graph')} failed under XLA"
+    if typos := report.get("typos"):
+        fit += f". The script would fail after training, at {typos[0]}"
     if memory["fits"]:
-        return not late and not failed, f"{fit}."
+        return not (late or failed or typos), f"{fit}."
     parts = memory["parts"]
     largest = max(_LESS_MEMORY, key=parts.__getitem__)
     is_state = (
         parts[largest] < memory["peak_bytes"] - memory["capacity_bytes"] or 2 * parts[largest] < memory["peak_bytes"]
     )
-    return False, f"{fit}. {_LESS_STATE if is_state else _LESS_MEMORY[largest]}"
+    less_state = _LESS_FROZEN if report["job"].get("has_adapter") else _LESS_STATE
+    return False, f"{fit}. {less_state if is_state else _LESS_MEMORY[largest]}"
 
 
 def failed_graphs(report: Report) -> list[Graph]:
@@ -110,7 +115,8 @@ def figures(report: Report) -> dict[str, tuple[str, str, bool]]:
         rows["CPU fallbacks"] = number(step["fallbacks"]), "a step", "fallback" in events
     if attentions:
         share = f"{total['plain_attentions'] / attentions:.0%}"
-        rows["non-flash attention"] = share, f"of {attentions:,} passes", "non-flash attention" in events
+        remark = f"of {attentions:,} passes" + ", where a mask is needed" * only_needed_masks(report)
+        rows["non-flash attention"] = share, remark, "non-flash attention" in events
     peak = f"{'over ' * bool(memory['ran_out_in'])}{size(memory['peak_bytes'])}"
     rows["peak memory"] = peak, f"of {size(memory['capacity_bytes'])} a core", not memory["fits"]
     if waste is not None:
@@ -130,6 +136,66 @@ def figures(report: Report) -> dict[str, tuple[str, str, bool]]:
         remark = f"modelled, plus {span(compiling)} of compiling" if compiling else "modelled"
         rows["step time"] = span(modelled["step_seconds"]), remark, False
     return rows
+
+
+def only_needed_masks(report: Report) -> bool:
+    """Whether attention missed the flash kernel, and through no line's fault."""
+    faults = (one for one in report["findings"] if one["event"] == "non-flash attention" and not one["planned"])
+    return report["total"]["plain_attentions"] > 0 and not any(faults)
+
+
+def data(survey: Survey) -> str:
+    rows, sampled, limit = survey["rows"], survey["sampled"], survey["limit"]
+    basis = [f"a sample of {sampled:,}"] * (sampled != rows) + ["their characters"] * (not survey["is_tokenized"])
+    said = f"The data has {counted(rows, 'row') if rows else 'an unknown number of rows'}"
+    said += f". Going by {' and '.join(basis)}, the" if basis else ". The"
+    said += f" median has {survey['median']:,} tokens and the longest {survey['longest']:,}."
+    if not survey["share_over"]:
+        return said + (f" None is over max_length={limit}." if limit else "")
+    over = f"{round(survey['share_over'] * (rows or sampled)):,} of {rows or sampled:,} rows"
+    return (
+        f"{said} {'About ' * bool(basis)}{over} are {survey['effect']} at max_length={limit}, "
+        f"which loses {number(100 * survey['share_lost'], 2)}% of the tokens."
+    )
+
+
+def estimate_rows(estimates: Sequence[Estimate]) -> list[list[str]]:
+    """The first is the heading. A column with nothing in it is left out."""
+    rows = [["instance", "cores", "fits", "steps", "a step", "compiling", "in all", "cost"]]
+    for one in estimates:
+        total, cost = one["run_seconds"], one["cost"]
+        rows.append(
+            [
+                f"{one['nodes']} x " * (one["nodes"] > 1) + one["instance"],
+                f"{one['cores']:,}",
+                "yes" if one["fits"] else "no",
+                f"{one['steps']:,}" if one["steps"] else "",
+                span(one["step_seconds"]),
+                span(one["compile_seconds"]),
+                span(total) if total else "",
+                " to ".join(number(amount, 2) for amount in cost) if cost else "",
+            ]
+        )
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return list(map(list, zip(*columns, strict=True)))
+
+
+def estimate_notes(estimates: Sequence[Estimate]) -> list[str]:
+    said = ["Loading, evaluation, saving and the traffic between cores are left out."]
+    if any(one["batch_factor"] > 1 for one in estimates):
+        said.append("More cores hold copies of the job's layout, so the batch of a step grows with them.")
+    if not estimates[0]["steps"]:
+        said.append("The number of steps is not known, so neither is the whole time or the cost.")
+    elif not any(one["cost"] for one in estimates):
+        said.append("For the cost, give what you pay for an hour: --price AMOUNT, or --price TYPE=AMOUNT.")
+    return said
+
+
+def estimate_lines(estimates: Sequence[Estimate]) -> list[str]:
+    if not estimates:
+        return []
+    cells = tabulate(estimate_rows(estimates), tablefmt="plain", disable_numparse=True)
+    return ["", f"{ESTIMATES}:", textwrap.indent("\n".join([cells, *estimate_notes(estimates)]), "  ")]
 
 
 def times(finding: Finding) -> str:
@@ -155,10 +221,12 @@ def table(report: Report) -> str:
         lines += ["", f"The page has {len(found) - MOST_FINDINGS} more."]
     for graph in failed_graphs(report):
         lines += ["", f"The {graph['direction']} graph of {graph['function']} {graph['verdict']}: {graph['reason']}"]
+    lines += estimate_lines(report.get("estimates", []))
     return printable("\n".join([*lines, "", *notes(report), verdict(report)[1]]))
 
 
 def notes(report: Report) -> list[str]:
     job = report["job"]
     path = [f"It takes the {job['path']} path: {job['path_reason']}."] if job["path_reason"] else []
-    return [*path, *report["notes"]]
+    surveyed = [data(survey)] if (survey := report.get("data")) else []
+    return [*path, *surveyed, *report["notes"], *(f"Also {typo}." for typo in report.get("typos", [])[1:])]

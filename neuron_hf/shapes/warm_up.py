@@ -1,6 +1,8 @@
 """Runs the passes that compile a plan, before the first step, and leaves no trace of them."""
 
 import random
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -9,10 +11,14 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from neuron_hf import backend, log
 from neuron_hf.backend import errors, rng
 from neuron_hf.model import origins
 
 Job = Callable[[], object]
+
+SECONDS_A_LINE = 30.0  # where there is no bar
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} passes{postfix} [{elapsed}, {remaining} left]"
 
 
 def run(jobs: Sequence[Job], model: nn.Module, quiet: bool) -> None:
@@ -22,9 +28,50 @@ def run(jobs: Sequence[Job], model: nn.Module, quiet: bool) -> None:
             undo.callback(setattr, module, "training", module.training)
         for weight in model.parameters():
             _set_aside(weight, undo)
-        for job in tqdm(jobs, desc="[neuron-hf] compiling", unit="pass", disable=quiet):
-            with errors.raised_in_place():
-                job()
+        with _progress(len(jobs), quiet) as advance:
+            for job in jobs:
+                with errors.raised_in_place():
+                    job()
+                advance()
+
+
+@contextmanager
+def _progress(passes: int, quiet: bool) -> Iterator[Callable[[], None]]:
+    """A pass compiles the programs of one shape, and how many those are shows only once it has run."""
+    before, start, done, is_over = backend.counters(), time.monotonic(), 0, threading.Event()
+    said_at = start
+
+    def programs() -> str:
+        now = backend.counters()
+        if now.programs is None:
+            return "its programs"
+        cached = (now.disk_hits or 0) - (before.disk_hits or 0)
+        count = now.programs - (before.programs or 0)
+        return f"{count} program{'s' * (count != 1)}" + f" ({cached} from the cache)" * bool(cached)
+
+    def advance() -> None:
+        nonlocal done, said_at
+        done, now = done + 1, time.monotonic()
+        bar.set_postfix_str(programs(), refresh=False)
+        bar.update()
+        if quiet and done < passes and now - said_at >= SECONDS_A_LINE:
+            said_at, left = now, tqdm.format_interval((now - start) / done * (passes - done))
+            log.announce(f"compiling: {done} of {passes} passes, {programs()}, about {left} left")
+
+    def tick() -> None:  # a compile can take minutes, and a clock that stands still looks like a hang
+        while not is_over.wait(1):
+            bar.refresh()
+
+    is_hidden = quiet or not passes
+    with tqdm(total=passes, desc="[neuron-hf] compiling", bar_format=_BAR, smoothing=0, disable=is_hidden) as bar:
+        if not is_hidden:
+            threading.Thread(target=tick, daemon=True).start()
+        try:
+            yield advance
+        finally:
+            is_over.set()
+    if passes:
+        log.announce(f"warm-up made {programs()} in {tqdm.format_interval(time.monotonic() - start)}")
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+description: DPO on pairs of a chosen and a rejected answer
 extends: sft
 trainer: dpo
 dataset_name: trl-lib/ultrafeedback_binarized

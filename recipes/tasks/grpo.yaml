@@ -1,3 +1,4 @@
+description: GRPO on GSM8K, rewarded for the right number
 trainer: grpo
 dataset_name: openai/gsm8k
 dataset_config: main

@@ -1,4 +1,5 @@
 # Plain text, so that a base model with no chat template can learn it. The loss is on the answer alone.
+description: Supervised fine-tuning on GSM8K, as plain text
 extends: sft
 dataset_name: openai/gsm8k
 dataset_config: main

@@ -1,4 +1,5 @@
 # Goes after another task, as in `task: [sft, lora]`. The frozen weights are bf16, and PEFT keeps adapters in fp32.
+description: LoRA; it goes after another task, as in task=[sft,lora]
 use_peft: true
 lora_r: 16
 lora_alpha: 32

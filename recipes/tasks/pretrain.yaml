@@ -1,4 +1,5 @@
 # Documents are joined and cut into full rows, so no text is lost to `max_length`.
+description: Continued pre-training on raw text
 extends: sft
 dataset_name: wikimedia/wikipedia
 dataset_config: 20231101.simple

@@ -1,3 +1,4 @@
+description: Supervised fine-tuning on chats
 trainer: sft
 dataset_name: trl-lib/Capybara
 max_length: 2048

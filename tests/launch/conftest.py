@@ -3,6 +3,7 @@ import os
 import pytest
 
 from neuron_hf.cli import commands
+from neuron_hf.rehearsal.sizing import process
 from tests.launch.jobs import TOKEN
 
 
@@ -13,6 +14,7 @@ def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", os.devnull)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(process, "call", lambda *_: [])  # it takes seconds; test_preflight.py has its tests
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     (tmp_path / "work" / "train.py").write_text("print('trained')\n")

@@ -174,7 +174,15 @@ def test_a_newer_job_file_is_refused():
 
 
 def test_planning_never_imports_torch():
-    code = f"from neuron_hf.cli.commands import main; import sys; main(['run', '--dry-run', '{RECIPE}'])\n"
+    code = (
+        f"from neuron_hf.cli.commands import main; import sys; main(['run', '--dry-run', '--no-checks', '{RECIPE}'])\n"
+    )
     code += "sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], env=processes.environment({}), capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_dry_run_reads_the_script(cli):
+    Path("train.py").write_text("import trl\nprint('trained'\n")
+    assert "train.py:2: '(' was never closed" in cli("run", "--dry-run", "train.py", status=2)
+    assert "train.py" in cli("run", "--dry-run", "--no-checks", "train.py")

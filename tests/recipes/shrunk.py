@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from neuron_hf.recipes import catalog
+from tests.matrix.script_cells import LINEAR_ATTENTION
 from tests.support import processes, quantized, tiny
 
 STEPS = 4
@@ -29,6 +30,7 @@ def make_row(dataset, rng):
     return {
         "trl-lib/Capybara": {"source": "made up", "messages": chat(question), "num_turns": 2},
         "trl-lib/ultrafeedback_binarized": {"chosen": chat(question), "rejected": chat(question), "score_chosen": 8.0},
+        "trl-lib/kto-mix-14k": {"prompt": question, "completion": f" {words()}", "label": rng.random() < 0.5},
         "openai/gsm8k": {"question": question, "answer": f"{words()}\n#### 7"},
         "wikimedia/wikipedia": {"id": "1", "title": "w1", "text": " ".join(words() for _ in range(10))},
     }[dataset]
@@ -40,6 +42,8 @@ def save_model(recipe, folder):
         from tests.support import tiny_vision
 
         model, processor = tiny_vision.make_model(), tiny_vision.make_processor()
+    elif config["model_type"] == "qwen3_5":
+        model, processor = tiny.make_model("qwen3_5_text", **LINEAR_ATTENTION), tiny.make_tokenizer()
     else:
         model = tiny.make_model(config["model_type"], tie_word_embeddings=config["tie_word_embeddings"])
         processor = tiny.make_tokenizer()
@@ -64,7 +68,7 @@ def save_data(dataset, folder):
 
 
 def shrink(name, folder):
-    """The overrides that do it. A layout keeps its kind: DP, FSDP, or TP."""
+    """The overrides that do it. A layout keeps its kind: DP, FSDP, TP, CP or EP."""
     recipe = catalog.resolve(name)
     given, hardware = recipe.arguments, recipe.hardware
     save_model(recipe, folder / "model")
@@ -76,10 +80,19 @@ def shrink(name, folder):
         overrides["dataset_name"] = folder / "data"
     if given.get("max_length"):
         overrides["max_length"] = 128
-    if recipe.trainer == "grpo":
-        overrides |= {"max_completion_length": 6, "reward_funcs": [*given["reward_funcs"], f"{__name__}.by_ids"]}
+    if "max_completion_length" in given:
+        overrides["max_completion_length"] = 6
+    if "reward_funcs" in given:
+        overrides["reward_funcs"] = [*given["reward_funcs"], f"{__name__}.by_ids"]
+    if recipe.trainer == "distillation":
+        for part in (tiny.make_model(recipe.model_config["model_type"], seed=1), tiny.make_tokenizer()):
+            part.save_pretrained(folder / "teacher")
+        overrides["teacher_model_name_or_path"] = folder / "teacher"
     overrides |= {"hardware.nodes": 1, "hardware.cores_per_node": min(hardware.cores, 2)}
-    overrides["hardware.tp"] = min(hardware.tp, 2)
+    overrides |= {f"hardware.{axis}": min(getattr(hardware, axis), 2) for axis in ("tp", "cp", "ep")}
+    if "num_generations" in given:  # a round must still hold whole groups
+        rows = given["per_device_train_batch_size"] * overrides["gradient_accumulation_steps"]
+        overrides["num_generations"] = min(given["num_generations"], rows)
     return [f"{key}={value}" for key, value in overrides.items()]
 
 

@@ -28,11 +28,16 @@ PARAMETERS = {
     "llama-3.1-70b": 70_553_706_496,
     "llama-3.1-8b": 8_030_261_248,
     "mixtral-8x7b": 46_702_792_704,
+    "olmo-3-7b": 7_298_011_136,
     "qwen2-vl-2b": 2_208_985_600,
     "qwen3-0.6b": 596_049_920,
     "qwen3-0.6b-base": 596_049_920,
     "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-4b-instruct": 4_022_468_096,
+    "qwen3-8b": 8_190_735_360,
+    "qwen3.5-9b": 9_409_813_744,  # without its head for multi-token prediction, which Transformers does not load
     "smollm2-135m": 134_515_008,
+    "smollm3-3b": 3_075_098_624,
 }
 
 
@@ -45,7 +50,8 @@ def write(text, name="mine.yaml"):
 @pytest.mark.parametrize("model", catalog.names(catalog.PARTS["model"]))
 def test_a_model_file_has_the_published_size(model):
     config = transformers.AutoConfig.for_model(**catalog.resolve(SFT, [f"model={model}"]).model_config)
-    kind = transformers.AutoModelForImageTextToText if "vl" in model else transformers.AutoModelForCausalLM
+    sees = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         assert kind.from_config(config).num_parameters() == PARAMETERS[model]
 
@@ -143,6 +149,19 @@ def test_what_describes_a_model_a_dataset_or_hardware_lapses_with_it():
     assert catalog.resolve("llama-3.1-405b-sft", ["hardware=2-cores"]).hardware.tp == 1
 
 
+@pytest.mark.parametrize("name", [*hardware.INSTANCES, "ml.trn2.48xlarge"])
+def test_an_instances_name_takes_all_of_its_cores(name):
+    place, instance = catalog.resolve("llama-3.1-405b-sft", [f"hardware={name}"]).hardware, hardware.instance(name)
+    assert (place.instance, place.cores, place.dp_shard) == (instance.name, instance.cores, instance.cores)
+    assert catalog.resolve(SFT, [f"hardware={name}", "hardware.tp=2"]).hardware.tp == 2
+    assert catalog.resolve(write(f"extends: {SFT}\nhardware: {name}"), ["hardware=1-core"]).hardware.cores == 1
+
+
+def test_each_trainer_has_a_task_and_no_task_describes_a_recipe():
+    found = {trainer: catalog.resolve(write(f"model: qwen3-0.6b\ntask: {trainer}")) for trainer in declared.TRAINERS}
+    assert all((recipe.trainer, recipe.description) == (trainer, "") for trainer, recipe in found.items())
+
+
 def test_hsdp_with_tp():
     recipe = catalog.resolve("llama-3.1-70b-sft", ["hardware.nodes=4", "hardware.dp_shard=32"])
     assert list(recipe.accelerate_config["parallelism_config"].values()) == [2, 32, 4]
@@ -166,7 +185,7 @@ def test_files_and_data_are_found_beside_the_recipe():
         ("hardware: {node: 2}", "the nearest is 'hardware.nodes'"),
         ("tp: 2", "the nearest is 'hardware.tp'"),
         ("model: qwen3-06b", "the nearest is 'qwen3-0.6b'"),
-        ("num_generations: 4", "is for grpo, and this is sft"),
+        ("num_generations: 4", "is for grpo and rloo, and this is sft"),
         ("learning_rate: 0,001", "mine.yaml:2: learning_rate must be a number"),
         ("learning_rate:", "must be a number"),
         ("learning_rate: 1e999", "must be a number"),
@@ -174,6 +193,7 @@ def test_files_and_data_are_found_beside_the_recipe():
         ("bf16: maybe", "true or false"),
         ("learning_rate.x: 1", "is set as a whole"),
         ("recipe_version: 2", "upgrade neuron-hf"),
+        ("hardware: trn1.32xlarge", "choose one of trn2.3xlarge"),
         ("hardware.tp: 3", "does not divide"),
         ("hardware.dp_shard: 3", "must be `all` or divide 4"),
         ("hardware.nodes: 0", "at least 1"),

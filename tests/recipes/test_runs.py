@@ -3,14 +3,17 @@
 import importlib.util
 import math
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
 
-from neuron_hf.recipes import catalog
+from neuron_hf.recipes import catalog, runner
+from neuron_hf.rehearsal.sizing import worker
 from tests.recipes import shrunk
+from tests.support import processes
 
 BY_DEFAULT = {"llama-3-8b-lora", "smollm2-135m-sft"}
 EVERY_RECIPE = [pytest.param(name, marks=[] if name in BY_DEFAULT else pytest.mark.full) for name in catalog.names()]
@@ -19,7 +22,7 @@ EVERY_RECIPE = [pytest.param(name, marks=[] if name in BY_DEFAULT else pytest.ma
 @pytest.mark.parametrize("name", EVERY_RECIPE)
 def test_a_shrunk_recipe_trains_and_saves(tmp_path, name):
     recipe = catalog.resolve(name)
-    sees = "vision_config" in recipe.model_config
+    sees = recipe.model_config["model_type"] == "qwen2_vl"
     if sees and not importlib.util.find_spec("torchvision"):
         pytest.skip("Qwen2-VL's processor needs torchvision")
     done = shrunk.launch(tmp_path, name, shrunk.shrink(name, tmp_path))
@@ -41,6 +44,23 @@ def test_a_shrunk_recipe_trains_and_saves(tmp_path, name):
     with torch.no_grad():
         old, new = (model(torch.arange(5, 25)[None]).logits for model in (before, after))
     assert 0 < (new - old).norm() < 0.5 * old.norm()
+
+
+def train_and_size(task):
+    Path("task.yaml").write_text(f"model: qwen3-0.6b\ntask: {task}\n")
+    overrides = shrunk.shrink("task.yaml", Path.cwd())
+    sized = worker.size("task.yaml", overrides, 8, reads_data=True)
+    runner.run(catalog.resolve("task.yaml", overrides))
+    return sized, shrunk.logged(Path("out"), "grad_norm")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("task", ["kto", "reward", "rloo", "distillation"])
+def test_a_task_without_a_recipe_trains_and_is_sized(task):
+    (sized, norms), output = processes.call(processes.NEURON, train_and_size, task)
+    assert len(norms) == shrunk.STEPS and all(0 < norm < math.inf for norm in norms)
+    assert "late compiles    0\n" in output
+    assert sized.fits and sized.data["rows"] == 64 and sized.estimates[0]["steps"] == shrunk.STEPS
 
 
 @pytest.mark.full

@@ -96,6 +96,8 @@ def test_a_sound_job_passes_and_its_memory_adds_up():
     assert run.status == 0 and "It fits, and nothing compiled late." in run.table and "out" not in run.files
     assert (report["version"], report["late_compiles"], report["job"]["path"]) == (1, 0, "fixed")
     check_the_keys_of_version_1(report)
+    assert run.table.endswith("neuron-hf run --cores=1 train.py\n") and report["estimates"][0]["steps"] == 1000
+    assert "The data has 40 rows" in run.table
     assert (report["job"]["steps"], report["job"]["planned_steps"]) == (3, 1000)
     assert report["findings"] and all(one["planned"] and "neuron_hf" not in one["line"] for one in report["findings"])
     phases = {phase["name"]: phase["parts"] for phase in report["memory"]["phases"]}
@@ -319,5 +321,6 @@ def test_a_sharded_recipe_holds_half_of_the_weights(tmp_path):
 @pytest.mark.full
 def test_shapes_only_fails_a_job_that_overflows(tmp_path, capsys):
     words = ["--shapes-only", "--strict", f"--report={tmp_path}", "qwen3-0.6b-sft", "per_device_train_batch_size=256"]
+    words.append("sizing.read_data=false")
     assert commands.main(["rehearse", *words]) == 1
     assert "GiB" in capsys.readouterr().out and json.loads((tmp_path / "report.json").read_text())["version"] == 1

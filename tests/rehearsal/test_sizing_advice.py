@@ -1,5 +1,6 @@
 """The search for a change that fits, over a made-up law of memory that its forecast does not know."""
 
+import dataclasses
 import random
 
 import pytest
@@ -101,3 +102,51 @@ def test_a_suggestion_has_been_sized_and_keeps_the_batch_where_it_can(seed):
     place = catalog.resolve(job.name, [*job.overrides, *found.overrides]).hardware
     assert str(place) == found.hardware
     assert found.global_batch == max(batch * steps, place.cores // place.tp)
+
+
+def advised(search, overrides, law, **splits):
+    """`law(recipe)` gives the parts in GiB."""
+
+    def size(more=()):
+        recipe = catalog.resolve("qwen3-0.6b-sft", [*overrides, *more])
+        settings = {key: (DEFAULTS | recipe.arguments)[key] for key in (*KEYS, "max_length")}
+        parts = {part: int(gib * GIB) for part, gib in law(recipe).items()}
+        return dataclasses.replace(Trial(parts, "training", 1, settings), **splits)
+
+    assert size().peak_bytes > CAPACITY
+    return search(catalog.resolve("qwen3-0.6b-sft", overrides), size(), CAPACITY, size)
+
+
+def test_one_row_too_long_for_a_core_gets_context_parallelism():
+    def law(recipe):
+        return {results.WEIGHTS: 1, results.ACTIVATIONS: 80 / recipe.hardware.cp}
+
+    overrides = ["hardware=64-cores-fsdp", "per_device_train_batch_size=1"]
+    found = advised(advice.suggest, overrides, law, cp_sizes=(1, 2, 4, 8))
+    assert "hardware.cp=4" in found.overrides and found.global_batch == 256
+
+
+def test_experts_too_large_to_gather_get_expert_parallelism():
+    def law(recipe):
+        return {results.WEIGHTS: 1, results.COLLECTIVES: 40 / recipe.hardware.ep}
+
+    found = advised(advice.suggest, ["hardware=64-cores-fsdp"], law, ep_sizes=(1, 2, 4))
+    assert found.hardware == "trn2.48xlarge, 64 cores: FSDP 64, EP 2"
+
+
+@pytest.mark.parametrize(("lora", "activations", "helps"), [(True, 4, True), (False, 4, False), (True, 22, False)])
+def test_four_bits_are_offered_to_lora_where_they_are_enough(lora, activations, helps):
+    def law(recipe):
+        return {results.WEIGHTS: 14 if recipe.arguments.get("load_in_4bit") else 50, results.ACTIVATIONS: activations}
+
+    found = advised(advice.quantized, ["hardware=1-core", f"use_peft={lora}"], law)
+    assert (found and found.overrides[0]) == ("load_in_4bit=true" if helps else None)
+
+
+@pytest.mark.parametrize(("state", "power", "length"), [(10, 1, 2048), (10, 2, 8192), (30, 1, None)])
+def test_the_longest_length_that_fits_is_named(state, power, length):
+    def law(recipe):
+        return {results.WEIGHTS: state, results.ACTIVATIONS: 200 * (recipe.arguments["max_length"] / 32768) ** power}
+
+    found = advised(advice.shorter, ["hardware=1-core", "max_length=32768"], law)
+    assert (found and found.overrides) == (length and (f"max_length={length}",))

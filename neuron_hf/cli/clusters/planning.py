@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     secrets: dict[str, str]
     files: dict[str, str]  # by name, for a cluster that cannot see this machine's
     doubts: list[str]  # about the cores
+    words: list[str]  # the request's, with --nodes and --cores as a recipe's overrides
 
 
 class _Work(NamedTuple):
@@ -85,7 +86,7 @@ def plan(request: Request, cluster: Cluster | None) -> Plan:
         grace=request.grace,
     )
     variables.refuse_hub_token([job.text, *work.files.values()], "the job's files")
-    return Plan(job, secrets, work.files, doubts)
+    return Plan(job, secrets, work.files, doubts, _sized(request) if work.is_module else request.words)
 
 
 def _name(request: Request) -> str:
@@ -141,9 +142,7 @@ def _source(script: Path) -> str:
 def _recipe(request: Request, output: Path, volume: str | None) -> _Work:
     if request.config:
         raise UsageError("A recipe brings its own Accelerate config. Leave out --config, and set hardware=... instead.")
-    word, *overrides = request.words
-    sizes = {"hardware.nodes": request.nodes, "hardware.cores_per_node": request.cores}
-    overrides += [f"{key}={size}" for key, size in sizes.items() if size]
+    word, *overrides = _sized(request)
     recipe = catalog.resolve(word, overrides)
     ours = [] if "resume_from_checkpoint" in recipe.arguments else ["resume_from_checkpoint=true"]
     if recipe.arguments["output_dir"] == f"outputs/{recipe.name}":  # the catalog's default
@@ -156,6 +155,11 @@ def _recipe(request: Request, output: Path, volume: str | None) -> _Work:
             files = {"recipe.yaml": export.standalone(catalog.resolve(word, arguments[1:]))}
             arguments = [f"{CARRIED}/recipe.yaml"]
     return _Work("neuron_hf.recipes", True, arguments, recipe.accelerate_config, files)
+
+
+def _sized(request: Request) -> list[str]:
+    sizes = {"hardware.nodes": request.nodes, "hardware.cores_per_node": request.cores}
+    return [*request.words, *(f"{key}={size}" for key, size in sizes.items() if size)]
 
 
 def _warn_of_local_paths(recipe: catalog.Recipe, volume: str) -> None:

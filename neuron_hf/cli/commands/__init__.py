@@ -8,14 +8,17 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from neuron_hf import __version__
 from neuron_hf.errors import UsageError
 from neuron_hf.recipes.spelling import without_credentials
 
 COMMANDS = {
     "recipes": "List the recipes, or print one resolved",
-    "rehearse": "Try a job on the emulator: its compiles, syncs and memory",
+    "list": "List the models, tasks and hardware that a recipe can name",
+    "rehearse": "Try a job on the emulator: whether it works and fits, and its time and cost",
     "use": "Remember a cluster",
     "run": "Start a recipe or script, here or on the cluster",
+    "export": "Merge an adapter into its model, and write plain weights",
     "precompile": "Compile a job's programs without training",
     "cache": "List, prune, push and pull the compile cache",
     "doctor": "Check this machine's set-up",
@@ -26,6 +29,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="neuron-hf", description="Hugging Face training on AWS Trainium.")
+    parser.add_argument("--version", action="version", version=f"neuron-hf {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=purpose, description=f"{purpose}.", allow_abbrev=False)

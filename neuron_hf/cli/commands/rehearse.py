@@ -8,7 +8,7 @@ from pathlib import Path
 
 from neuron_hf.errors import UsageError
 from neuron_hf.monitoring.summary import SETTLING_STEPS
-from neuron_hf.rehearsal import compiler, jobs, layout, wording
+from neuron_hf.rehearsal import compiler, estimates, jobs, layout, next_command, wording
 from neuron_hf.rehearsal import run as rehearsal
 from neuron_hf.rehearsal.jobs.redaction import Redactor
 
@@ -26,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compiler", choices=compiler.NAMES, help="also compile and run each graph with this, and compare the results")
     add("--strict", action="store_true", help="fail on a late compile, an overflow or a graph that --compiler fails")
     add("--shapes-only", action="store_true", help="only size a recipe or a model, from its config: any size will do")
+    add(
+        "--price",
+        action="append",
+        default=[],
+        metavar="[TYPE=]AMOUNT",
+        help="what you pay for an hour of the job's instance, or of that type, to get a cost; may be repeated",
+    )
     jobs.add_arguments(parser)
 
 
@@ -34,11 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # the user's lines are shown, whatever the locale
     given = jobs.Job(arguments.job, tuple(arguments.job_arguments))
     jobs.check_order(given.arguments, given.is_script, ["--strict", "--shapes-only", "--unprotected", "--compiler"])
+    jobs.check_order([word.partition("=")[0] for word in given.arguments], given.is_script, ["--price"])
+    prices = estimates.read_prices(arguments.price)
     with Redactor(given).in_refusals():
-        return _size(arguments) if arguments.shapes_only else _rehearse(arguments)
+        return _size(arguments, prices) if arguments.shapes_only else _rehearse(arguments, prices)
 
 
-def _rehearse(arguments: argparse.Namespace) -> int:
+def _rehearse(arguments: argparse.Namespace, prices: estimates.Prices) -> int:
     job, ranks = jobs.from_arguments(arguments)
     steps = STEPS if arguments.steps is None else arguments.steps
     if steps <= SETTLING_STEPS:
@@ -50,7 +59,7 @@ def _rehearse(arguments: argparse.Namespace) -> int:
 
     try:
         report, folder = rehearsal.rehearse(
-            job, steps, ranks or 1, arguments.instance, arguments.report, arguments.compiler
+            job, steps, ranks or 1, arguments.instance, arguments.report, arguments.compiler, prices
         )
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -59,15 +68,19 @@ def _rehearse(arguments: argparse.Namespace) -> int:
         return 1
     print(wording.table(report))
     print(wording.printable(f"See {folder / rehearsal.PAGE}, with {rehearsal.JSON} and {rehearsal.LOG} beside it."))
+    print(wording.printable(next_command.after_rehearsal(job, report, arguments.config)))
     is_well, _ = wording.verdict(report)
     return int(bool(report["error"]) or (arguments.strict and not is_well))
 
 
-def _size(arguments: argparse.Namespace) -> int:
+def _size(arguments: argparse.Namespace, prices: estimates.Prices) -> int:
     from neuron_hf.rehearsal import sizing
 
     if jobs.Job(arguments.job).is_script:
-        raise UsageError("--shapes-only takes a recipe or a model's name, not a script.")
+        raise UsageError(
+            "--shapes-only takes a recipe or a model's name, not a script, which would load its own weights. "
+            "Name its model, with its settings: Qwen/Qwen3-8B dataset_name=rows.jsonl max_length=4096"
+        )
     if any(option is not None for option in (arguments.steps, arguments.ranks, arguments.config)):
         raise UsageError(
             "--shapes-only takes no --steps or --ranks, and no --config. Use overrides, such as hardware=4-cores."
@@ -77,9 +90,11 @@ def _size(arguments: argparse.Namespace) -> int:
     folder = arguments.report or rehearsal.DEFAULT_FOLDER
     rehearsal.check_writable(folder)
     instance = [f"hardware.instance={arguments.instance}"] if arguments.instance else []
-    sized = sizing.size(arguments.job, [*arguments.job_arguments, *instance])
-    print(wording.printable(str(sized)))
+    job = jobs.Job(arguments.job, (*arguments.job_arguments, *instance))
+    sized = sizing.size(job.target, job.arguments, reads_data=True, prices=prices)
+    print(wording.printable(str(sized)), flush=True)
     rehearsal.clear(folder)
     rehearsal.write_json(folder, sized.as_json())
     print(wording.printable(f"See {folder / rehearsal.JSON}, in place of any earlier report."), file=sys.stderr)
+    print(wording.printable(next_command.after_sizing(job, sized, arguments.price)))
     return int(arguments.strict and not sized.fits)

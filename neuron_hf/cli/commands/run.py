@@ -9,7 +9,7 @@ from neuron_hf.cli.clusters import cluster, kubernetes, local, planning, slurm, 
 from neuron_hf.errors import UsageError
 from neuron_hf.launch import node
 from neuron_hf.recipes import catalog
-from neuron_hf.rehearsal import jobs
+from neuron_hf.rehearsal import jobs, preflight
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the time to save, after SIGTERM (default: %(default)s)",
     )
-    add("--dry-run", action="store_true", help="check and print the job, and start nothing")
+    add("--dry-run", action="store_true", help="check the job, its data and its options, print it, and start nothing")
+    add("--no-checks", action="store_true", help="with --dry-run: do not try the script, data, rewards and options")
     add("--local", action="store_true", help="run on this machine, whatever cluster is remembered")
     add("--node", type=_within(0, 4095), metavar="I", help="with no scheduler: run here as node I, from 0")
     add("--first-node", metavar="HOST[:PORT]", help="with --node: where node 0 listens")
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     words = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
     if not words:
         raise UsageError("Name a script or a recipe. `neuron-hf recipes` lists the recipes.")
-    jobs.check_order(words[1:], not catalog.is_recipe(words[0]), ["--dry-run", "--local"])
+    jobs.check_order(words[1:], not catalog.is_recipe(words[0]), ["--dry-run", "--no-checks", "--local"])
     by_hand = arguments.node is not None or arguments.first_node is not None
     target = None if arguments.local or by_hand else cluster.load()
     options = {name: getattr(arguments, name) for name in ("name", "nodes", "cores", "config", "env", "grace")}
@@ -46,6 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
     job = plan.job
     if target is None and (by_hand or job.nodes > 1):
         _check_place(arguments, job.nodes)
+    if arguments.dry_run and not arguments.no_checks:
+        for doubt in preflight.check(
+            jobs.Job(plan.words[0], tuple(plan.words[1:])), sees_files=not isinstance(target, cluster.Kubernetes)
+        ):
+            log.warn_once(doubt)
     if target or arguments.dry_run:  # here, the ranks are about to say it
         for doubt in plan.doubts:
             log.warn_once(doubt)

@@ -6,64 +6,53 @@ Importing this loads no torch. The work is done in a child process, on the emula
 import difflib
 import json
 import os
-import pickle
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from neuron_hf import backend, hardware
 from neuron_hf.errors import UsageError
-from neuron_hf.recipes import catalog, spelling
+from neuron_hf.recipes import arguments, catalog, safe_yaml, spelling
+from neuron_hf.rehearsal import estimates
+from neuron_hf.rehearsal.sizing import process
 from neuron_hf.rehearsal.sizing.results import Sizing, Suggestion
 
 __all__ = ["Sizing", "Suggestion", "size"]
 
 PROMPT_KEY = "sizing.prompt_tokens"
-PROMPT_TOKENS = 512  # GRPO has no limit on a prompt
+DATA_KEY = "sizing.read_data"
 MOST_TOKENS = 2**20
 MOST_ROWS = 4096
+_NO_DATA = "none"
 _LENGTHS = ("max_length", "max_completion_length")
 _COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
-_LAST_LINES = 12
-# Whatever launched this process must not shape the job.
-_LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ACCELERATE_", "FSDP_", "PARALLELISM_")
 
 
-def size(word: str, overrides: Sequence[str] = ()) -> Sizing:
+def size(
+    word: str, overrides: Sequence[str] = (), reads_data: bool = False, prices: estimates.Prices | None = None
+) -> Sizing:
     """`word` is a recipe, or a model's name or folder. `overrides` are a recipe's, as `key=value`."""
-    prompt_tokens, overrides = _own_override(overrides)
+    prompt_tokens, may_read, overrides = _own_overrides(overrides)
     with tempfile.TemporaryDirectory(prefix="neuron-hf-sizing-") as scratch:
-        folder = Path(scratch)
-        source = word if catalog.is_recipe(word) else _recipe_for_model(word, folder)
+        source = word if catalog.is_recipe(word) else _recipe_for_model(word, Path(scratch))
         recipe = catalog.resolve(source, overrides)
         _check_sizes(recipe)
-        (folder / "request").write_bytes(pickle.dumps((source, overrides, prompt_tokens)))
-        # -P: a file in the working folder must not stand in for a library
-        command = [sys.executable, "-P", "-m", f"{__name__}.worker", scratch]
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        child = subprocess.run(command, env=_variables(recipe, scratch), text=True, errors="replace", **streams)  # type: ignore[call-overload]
-        if child.returncode:
-            ending = "\n".join(child.stdout.splitlines()[-_LAST_LINES:])
-            raise UsageError(f"{recipe.name} failed when it was run on shapes alone:\n{ending}")
-        answer = pickle.loads((folder / "answer").read_bytes())
-    if isinstance(answer, UsageError):
-        raise answer
-    return answer
+        reads_data = reads_data and may_read and recipe.arguments.get("dataset_name") != _NO_DATA
+        return process.call("size", recipe, source, overrides, prompt_tokens, reads_data, prices)
 
 
-def _own_override(overrides: Sequence[str]) -> tuple[int, list[str]]:
-    tokens, rest = PROMPT_TOKENS, []
+def _own_overrides(overrides: Sequence[str]) -> tuple[int | None, bool, list[str]]:
+    tokens, reads_data, rest = None, True, []
     for word in overrides:
         key, _, value = word.lstrip("-").partition("=")
         if not key.startswith("sizing."):
             rest.append(word)
+        elif key.replace("-", "_") == DATA_KEY:
+            reads_data = arguments.convert(safe_yaml.read_override(word), "bool")
         elif key.replace("-", "_") != PROMPT_KEY:
-            raise spelling.unknown("command line", "key", key, [PROMPT_KEY])
+            raise spelling.unknown("command line", "key", key, [PROMPT_KEY, DATA_KEY])
         elif not (value.isdecimal() and len(value) < 10 and 0 < (tokens := int(value)) <= MOST_TOKENS):
             raise UsageError(f"{PROMPT_KEY} must be a number from 1 to {MOST_TOKENS}, not {spelling.quote(value)}")
-    return tokens, rest
+    return tokens, reads_data, rest
 
 
 def _recipe_for_model(word: str, folder: Path) -> str:
@@ -81,7 +70,7 @@ def _recipe_for_model(word: str, folder: Path) -> str:
         raise spelling.unknown("command line", "recipe", word, catalog.names())
     model = str(path.resolve()) if path.is_dir() else word
     recipe = folder / f"{Path(model).name or 'model'}.yaml"
-    keys = {"task": "sft", "model_name_or_path": model, "dataset_name": "none"}
+    keys = {"task": "sft", "model_name_or_path": model, "dataset_name": _NO_DATA}
     recipe.write_text(json.dumps(keys, ensure_ascii=False), encoding="utf-8")
     return str(recipe)
 
@@ -94,11 +83,3 @@ def _check_sizes(recipe: catalog.Recipe) -> None:
     for key in _LENGTHS:
         if (length := recipe.arguments.get(key)) is not None and not 2 < length <= MOST_TOKENS:
             raise UsageError(f"{key} is {length}, and only lengths from 3 to {MOST_TOKENS} can be sized")
-
-
-def _variables(recipe: catalog.Recipe, scratch: str) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCH_VARIABLES)}
-    # Generation gives its cache a share of the core.
-    own = backend.emulation_variables(hardware.instance(recipe.hardware.instance).gib_a_core)
-    own |= {"NEURON_HF_STRICT": None, "NEURON_HF_PROFILE_STEPS": None, "NEURON_HF_HEAD": "torch", "TMPDIR": scratch}
-    return {name: value for name, value in (inherited | recipe.env | own).items() if value is not None}

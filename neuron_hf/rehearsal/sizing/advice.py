@@ -1,6 +1,7 @@
 """Finds the smallest change with which a job fits. A rough forecast picks what to try, and only a trial decides."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from neuron_hf.rehearsal.sizing.results import Suggestion, Trial
 
 MOST_TRIALS = 5
 MOST_NODES = 128
+SHORTEST = 128
 CAUTION = 0.96  # forecasts err low, so each miss lowers the target of the next by this factor
 _LARGE_INSTANCE = "trn2.48xlarge"
 _FOUR_BITS = ("load_in_4bit=true", "bnb_4bit_quant_type=nf4", "use_bnb_nested_quant=true")
@@ -66,6 +68,30 @@ def quantized(
             if (peak := try_with(_FOUR_BITS).peak_bytes) <= capacity:
                 batch = Choice(recipe.hardware, first.settings).global_batch
                 return Suggestion(_FOUR_BITS, str(recipe.hardware), peak, batch)
+    return None
+
+
+def shorter(
+    recipe: Recipe, first: Trial, capacity: int, try_with: Callable[[Sequence[str]], Trial]
+) -> Suggestion | None:
+    """The longest of the halved lengths that fits the job's own hardware, unless the model's state alone does not."""
+    key = "max_completion_length" if "max_completion_length" in first.settings else "max_length"
+    length, trial = first.settings.get(key) or 0, first
+    for _ in range(MOST_TRIALS):
+        state = sum(trial.parts.get(part, 0) for part in _STATE)
+        if state >= capacity or length // 2 < SHORTEST:
+            break
+        # Memory may grow as fast as the square of the length, so a longer one than this cannot fit.
+        most = length * math.sqrt((capacity - state) / (trial.peak_bytes - state))
+        while length > max(most, 2 * SHORTEST - 1):
+            length //= 2
+        try:
+            trial = try_with(overrides := (f"{key}={length}",))
+        except UsageError:
+            break
+        if trial.peak_bytes <= capacity:
+            batch = Choice(recipe.hardware, first.settings).global_batch
+            return Suggestion(overrides, str(recipe.hardware), trial.peak_bytes, batch)
     return None
 
 

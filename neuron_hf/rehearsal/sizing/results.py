@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
+from neuron_hf.rehearsal import wording
+from neuron_hf.rehearsal.schema import Estimate, Survey
+from neuron_hf.rehearsal.sizing.timing import Load
+
 VERSION = 1  # of `as_json`
 GIB = 2**30
 TIGHT = 0.9  # the device also keeps its compiled programs in this memory, and nobody has measured how much they take
@@ -34,6 +38,7 @@ class Trial:
     assumptions: tuple[str, ...] = ()
     cp_sizes: tuple[int, ...] = (1,)
     ep_sizes: tuple[int, ...] = (1,)
+    load: Load | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -61,6 +66,10 @@ class Sizing:
     assumptions: tuple[str, ...]
     suggestion: Suggestion | None = None  # only for a job that does not fit
     quantized: Suggestion | None = None  # the same, on its own hardware, with other maths
+    shorter: Suggestion | None = None  # the same, on its own hardware, with less of each row
+    has_adapter: bool = False
+    data: Survey | None = None
+    estimates: tuple[Estimate, ...] = ()
 
     @property
     def fits(self) -> bool:
@@ -76,9 +85,17 @@ class Sizing:
         table = tabulate(cells, tablefmt="plain", colalign=("left", "right"))
         lines = [f"{self.name} on {self.hardware} (from shapes alone; not measured on Trainium)"]
         lines.append(textwrap.indent(table, "  "))
-        return "\n".join(
-            [*lines, *self._verdict(), *self._in_four_bits(), *(f"Assumed: {text}." for text in self.assumptions)]
-        )
+        if any(one["fits"] for one in self.estimates):
+            lines += [*wording.estimate_lines(self.estimates), ""]
+        lines += [wording.data(self.data)] if self.data else []
+        lines += [f"Assumed: {text}." for text in self.assumptions]
+        return "\n".join([*lines, *self._verdict(), *self._in_four_bits(), *self._when_shorter()])
+
+    def _when_shorter(self) -> list[str]:
+        if (other := self.shorter) is None:
+            return []
+        peak = f"{other.peak_bytes / GIB:.2f} GiB on {other.hardware}"
+        return [f"A shorter length cuts more text, and peaks at {peak}:", f"  {shlex.join(other.overrides)}"]
 
     def _in_four_bits(self) -> list[str]:
         if (other := self.quantized) is None:
@@ -91,7 +108,9 @@ class Sizing:
             is_tight = self.peak_bytes > TIGHT * self.capacity_bytes
             return ["It fits, but compiled programs need room too, and may not find it." if is_tight else "It fits."]
         if (better := self.suggestion) is None:
-            return ["It does not fit, and no batch size or layout that was tried does. Lower the lengths, or use LoRA."]
+            fix = "Take a smaller model." if self.has_adapter else "Use LoRA, or take a smaller model."
+            said = "It does not fit, and no batch size or layout that was tried does."
+            return [said if self.shorter or self.quantized else f"{said} {fix}"]
         lines = [
             f"It does not fit. It peaks at {better.peak_bytes / GIB:.2f} GiB on {better.hardware}, with:",
             f"  {shlex.join(better.overrides)}",

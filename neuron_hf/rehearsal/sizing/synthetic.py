@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from neuron_hf.errors import UsageError
 
 UNLIMITED_LENGTH = 2048  # of a row or a completion, where the job sets no limit
+PROMPT_TOKENS = 512  # where the data is not read; no trainer limits a prompt
 SHORTEST_PACKED = 64
 _PACKED_SAMPLES = 128
 _IMAGE_GRID_HEIGHT = 2  # in tokens; the tower sees a list of patches, so any outline will do
@@ -73,14 +74,17 @@ def tokenizer() -> transformers.PreTrainedTokenizerFast:
 def longest_data(
     trainer: str, args: transformers.TrainingArguments, config: transformers.PreTrainedConfig, prompt_tokens: int
 ) -> Data:
-    if trainer == "grpo":
+    if hasattr(args, "max_completion_length"):
         text = (
             f"prompts of {prompt_tokens} tokens (`sizing.prompt_tokens`), completions of {args.max_completion_length}"
         )
         return Data(Dataset.from_list([{"prompt": "a " * prompt_tokens}]), text)
     length = args.max_length or UNLIMITED_LENGTH
     said = f"{length} tokens" + ("" if args.max_length else " (set `max_length` to size another length)")
-    if trainer == "dpo":
+    if trainer == "kto":
+        rows = [{"prompt": "a ", "completion": "b " * (length - 2), "label": is_good} for is_good in (True, False)]
+        return Data(Dataset.from_list(rows * args.per_device_train_batch_size), f"every row has {said}")
+    if trainer in ("dpo", "reward"):
         pair = {"prompt": "a ", "chosen": "a " * (length - 2), "rejected": "b " * (length - 2)}
         return Data(Dataset.from_list([pair]), f"both answers of every pair fill {said}")
     if config.model_type == "qwen2_vl":

@@ -22,7 +22,7 @@ from neuron_hf.monitoring.summary import SETTLING_STEPS
 from neuron_hf.patching import overridden
 from neuron_hf.trainer_patches import registry
 from neuron_hf.trainer_patches.trainer import trl_trainers
-from neuron_hf.trainer_patches.trainer.fixed import eligibility, evaluation, planning
+from neuron_hf.trainer_patches.trainer.fixed import announcement, eligibility, evaluation, planning
 from neuron_hf.trainer_patches.trainer.fixed.boundary import TrainerBoundary
 from neuron_hf.trainer_patches.trainer.fixed.warm_up import warm_up
 from neuron_hf.training import calls, own_forward
@@ -134,8 +134,7 @@ def _begin(boundary: TrainerBoundary, original: Method, *args: object, **kwargs:
     trainer = boundary.trainer
     boundary.training, boundary.evaluation, open_plan = planning.for_run(trainer)
     planning.cover(boundary.plan, open_plan)
-    shapes = (boundary.training.batches or boundary.plan).shapes
-    log.announce("planned shapes: " + ("; ".join(map(str, shapes)) or "from the first batch"))
+    log.announce(announcement.of(boundary))
     warm_up(boundary)
     data_ranks.share_generators(trl_trainers.tp_size(trainer))
     boundary.intercept(trainer.model)  # callbacks are handed our loaders, whose batches are on the host
