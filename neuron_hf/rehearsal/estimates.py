@@ -1,4 +1,4 @@
-"""The steps, time and cost of a whole run on each type of instance. The times are modelled, and a price is the user's."""
+"""The steps, time and cost of a whole run on each type of instance. Times are modelled; a price is the user's."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Signs of life from a child process whose output goes to a file. Only our own marks are shown: the rest may be secret."""
+"""Signs of life from a child whose output goes to a file. Only our own marks are shown: the rest may be secret."""
 
 import os
 import re

@@ -6,7 +6,7 @@ import difflib
 import linecache
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import NamedTuple
 
 from neuron_hf.monitoring import causes
@@ -62,10 +62,16 @@ def _typos(tree: ast.Module, later: list[ast.stmt], frame: FrameType) -> Iterato
             yield f"{_place(frame, node.lineno)}: `{node.id}` is not defined{_nearest(node.id, known)}"
         elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.attr not in expected:
             owner = None if node.value.id in rebound else known.get(node.value.id)
-            if owner is not None and node.attr not in dir(owner) and not hasattr(type(owner), "__getattr__"):
-                if not (isinstance(owner, type(sys)) and hasattr(owner, node.attr)):  # a module may be lazy
-                    missing = f"`{node.value.id}` has no `{node.attr}`"
-                    yield f"{_place(frame, node.lineno)}: {missing}{_nearest(node.attr, dir(owner))}"
+            if owner is not None and _lacks(owner, node.attr):
+                missing = f"`{node.value.id}` has no `{node.attr}`"
+                yield f"{_place(frame, node.lineno)}: {missing}{_nearest(node.attr, dir(owner))}"
+
+
+def _lacks(owner: object, name: str) -> bool:
+    """No property is run. A module may import the name on demand, and a proxy may have any."""
+    if isinstance(owner, ModuleType):
+        return not hasattr(owner, name)
+    return name not in dir(owner) and not hasattr(type(owner), "__getattr__")
 
 
 def _bound(nodes: Iterable[ast.AST]) -> set[str]:

@@ -27,7 +27,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = sys.argv[1:] if argv is None else [*argv]  # here `list` may be the command's module
     parser = argparse.ArgumentParser(prog="neuron-hf", description="Hugging Face training on AWS Trainium.")
     parser.add_argument("--version", action="version", version=f"neuron-hf {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -13,7 +13,7 @@ from neuron_hf.rehearsal.sizing import reading, synthetic, trial
 
 
 def run(recipe: Recipe, folder: Path, sees_files: bool) -> list[str]:
-    """What could not be checked, and what the user should know. Without `sees_files`, a file may be only in the pods."""
+    """Returns warnings, and what could not be checked. Without `sees_files`, a file may be only in the pods."""
     doubts: list[str] = []
     progress.mark("checking the options and the data")
     trial.join(recipe, folder)

@@ -1,4 +1,4 @@
-"""Reads a recipe's own data for a job that is not run: local files in full, and the first rows of what is on the Hub."""
+"""Reads a recipe's data for a job that is not run: local files in full, and the first rows of what is on the Hub."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""The time of a job that has run on shapes alone. Nothing was computed, so its arithmetic is worked out from its sizes."""
+"""The time of a job that has run on shapes alone. Nothing was computed, so its arithmetic comes from its sizes."""
 
 import math
 from typing import Any, NamedTuple

@@ -19,6 +19,7 @@ from neuron_hf import backend
 from neuron_hf.backend import DEVICE
 from neuron_hf.backend.emulator.shapes_only import fake_group, meta_tensors
 from neuron_hf.backend.emulator.shapes_only.allocator import Memory
+from neuron_hf.errors import UsageError
 from neuron_hf.generation import engine
 from neuron_hf.generation.runner import Runner
 from neuron_hf.model import quantized
