@@ -106,7 +106,9 @@ class _Device:
         if results.storage not in storages:
             storages[results.storage] = self._memory.allocate(results.nbytes)
         tensor = self._empty.call_boxed(self._keys, [0], dtype=results.dtype, device=_CORE)
-        return tensor.set_(storages[results.storage], *results.layout)
+        # An input that lay inside a larger storage at the first launch may have its own now.
+        offset = results.layout[0] if storages[results.storage].nbytes() >= results.nbytes else 0
+        return tensor.set_(storages[results.storage], offset, *results.layout[1:])
 
     def resize(self, tensor: torch.Tensor, shape: Any, **options: Any) -> torch.Tensor:
         meta = torch.empty(shape, dtype=tensor.dtype, device="meta", **options)
