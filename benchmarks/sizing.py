@@ -88,6 +88,7 @@ def train(*overrides: str) -> None:
 
     from neuron_hf.recipes import data, runner
 
+    os.environ["NEURON_HF_RECOMPUTE"] = "1"  # as in sizing, which leaves out what is kept in spare memory
     recipe = catalog.resolve("job.yaml", overrides)
     runner.build_trainer(recipe, runner.parse(recipe), data.load(recipe)["train"]).train()
     if os.environ.get("RANK", "0") == "0":

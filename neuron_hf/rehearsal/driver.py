@@ -58,6 +58,7 @@ class Rehearsal(Driver):
         class Phases(TrainerCallback):
             def on_train_begin(self, args: "TrainingArguments", *_: object, **__: object) -> None:
                 watch.find_holders()  # sharding has replaced the weights
+                watch.end_warm_up()
                 if args.eval_on_start:
                     watch.enter(memory.EVALUATION)
 
@@ -68,6 +69,9 @@ class Rehearsal(Driver):
                 if watch.phase != memory.FIRST_PASS:
                     watch.enter(memory.PASSES)
                 lengths.step = state.global_step + 1
+
+            def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+                watch.enter(memory.OPTIMIZER)  # its state is made before its own hook fires
 
             def on_step_end(self, *_: object, **__: object) -> None:
                 watch.enter(memory.EVALUATION if trainer.args.eval_strategy != "no" else memory.PASSES)
@@ -93,7 +97,7 @@ class Rehearsal(Driver):
                 self.on_save()  # the best model may have been loaded, which happens once
 
         watch.find_holders()
-        watch.enter(memory.FIRST_PASS)
+        watch.begin_warm_up()
         trainer.add_callback(Phases())
 
     def _evaluated(self, trainer: "Trainer") -> None:

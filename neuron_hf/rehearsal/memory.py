@@ -40,7 +40,7 @@ class MemoryWatch:
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()  # of Transformers' `generate`
         self._runners: weakref.WeakSet[Runner] = weakref.WeakSet()  # of the static engine
-        self._generating = self._in_backward = False
+        self._generating = self._in_backward = self._warms_up = self._had_backward = False
         self._last_live = 0
         backend.watch_memory(self._on_event)
         imports.when_imported("transformers.generation.utils", self._watch_generate)
@@ -65,6 +65,15 @@ class MemoryWatch:
         self.sample()
         self.phase = phase
 
+    def begin_warm_up(self) -> None:
+        """All of its passes count as the first, since the largest batch is the last of them."""
+        self.enter(FIRST_PASS)
+        self._warms_up = True
+
+    def end_warm_up(self) -> None:
+        self._warms_up = False
+        self.sample()
+
     def sample(self) -> None:
         live, peak = backend.memory_lap()
         phase = GENERATION if self._generating or self._runners else self.phase
@@ -73,7 +82,8 @@ class MemoryWatch:
             self._peaks[phase] = self._census(peak)
         self._last_live = live
         was_in_backward, self._in_backward = self._in_backward, torch._C._current_graph_task_id() != -1
-        if self.phase == FIRST_PASS and was_in_backward and not self._in_backward:
+        self._had_backward |= was_in_backward
+        if self.phase == FIRST_PASS and self._had_backward and not (self._in_backward or self._warms_up):
             self.phase = PASSES
 
     def result(self, error: BaseException | None, accumulates: bool, projects: bool) -> RankMemory:
@@ -89,7 +99,7 @@ class MemoryWatch:
         order = (SET_UP, GENERATION, PASSES, OPTIMIZER, EVALUATION)
         phases = [_phase(name, peaks[name], projected=False) for name in order if name in peaks]
         if projects and first and not refusals:
-            # Warm-up runs the largest shape first, before the optimizer has any state. A few steps may never meet it.
+            # Warm-up runs the largest batch before the optimizer has any state. A few steps may never meet it.
             later = ("optimizer", "gradients") if accumulates else ("optimizer",)
             largest = first | {part: max(parts[part] for parts in peaks.values()) for part in later}
             if sum(largest.values()) > sum(peaks[PASSES].values()):
@@ -121,7 +131,7 @@ class MemoryWatch:
             "weights": weights,
             "gradients": [weight.grad for weight in weights if weight.is_leaf],
             "optimizer": [list(optimizer.state.values()) for optimizer in self._optimizers],
-            "kv_cache": [stock, *(getattr(runner, "_caches", ()) for runner in self._runners)],
+            "kv_cache": [stock, *(getattr(runner, "buffers", ()) for runner in self._runners)],
         }
         parts: Parts = {}
         seen: dict[int, int] = {}

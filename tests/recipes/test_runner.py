@@ -24,7 +24,7 @@ def test_trls_parser_takes_every_printed_key(name, capsys):
     parser = importlib.import_module(f"trl.scripts.{recipe.trainer}").make_parser()
     script, training, model, _ = parser.parse_args_and_config(["--config", "printed.yaml"])
     assert (training.learning_rate, script.dataset_name) == (3e-5, recipe.arguments["dataset_name"])
-    assert model.use_peft == name.endswith("lora")
+    assert model.use_peft == recipe.arguments.get("use_peft", False)
 
 
 @pytest.mark.parametrize(

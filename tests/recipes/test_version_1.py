@@ -21,7 +21,9 @@ def as_text(value):
 def test_a_recipe_resolves_to_the_same_values(name):
     overrides = [name.replace("printed-", "trainer=")] if "printed" in name else []  # TRL's command names the trainer
     recipe = catalog.resolve(FOLDER / f"{name}.yaml", overrides)
-    assert as_text(dataclasses.asdict(recipe)) == as_text(RESOLVED[f"{name}.yaml"])
+    found = dataclasses.asdict(recipe)
+    assert (found["hardware"].pop("cp"), found["hardware"].pop("ep")) == (1, 1)  # added since, and off
+    assert as_text(found) == as_text(RESOLVED[f"{name}.yaml"])
 
 
 def test_a_printed_accelerate_config_reads_the_same():

@@ -33,7 +33,8 @@ class Document(html.parser.HTMLParser):
 
 @pytest.fixture(scope="module")
 def odd():
-    body = PLANTED.replace("**common", f"**common, run_name={NAME!r}")
+    # Clipping is compiled, and Dynamo fails under a script whose path is no UTF-8.
+    body = PLANTED.replace("**common", f"**common, run_name={NAME!r}, max_grad_norm=0")
     return rehearsed(body, "--steps=3", marks=["mask"], path=PATH, env=IN_ITS_OWN_SHAPES)
 
 

@@ -1,6 +1,7 @@
 """Shapes alone against real runs on the emulator, and the entry point as a user meets it."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def with_and_without_real_images():
     overrides = ["model_name_or_path=model", "hardware=1-core", "max_length=256", "max_steps=2", "save_strategy=no"]
     overrides += ["gradient_accumulation_steps=2", "use_peft=false"]
     found = worker.size("qwen2-vl-2b-lora", overrides, 1)
+    os.environ["NEURON_HF_RECOMPUTE"] = "1"
     parsed = runner.parse(recipe := catalog.resolve("qwen2-vl-2b-lora", overrides))
     data = synthetic.longest_data("sft", parsed.training, model.config, 1)
     options = {"data_collator": data.collator, "processing_class": synthetic.tokenizer()}
