@@ -9,8 +9,8 @@ from neuron_hf.rehearsal import wording
 from tests.rehearsal.test_rehearse import IN_ITS_OWN_SHAPES, PLANTED, rehearsed
 
 NAME = '</title><script>alert("x")</script> & {{ 7*7 }} é 名前 🙂'
-PATH = "a <img src=x onerror=y> 'q' &amp; #%20 \x1b[31m \udcff.py"
-SHOWN_PATH = r"a <img src=x onerror=y> 'q' &amp; #%20 \x1b[31m \udcff.py"
+PATH = "a <img src=x onerror=y> 'q' &amp; #%20 \x1b[31m.py"
+SHOWN_PATH = r"a <img src=x onerror=y> 'q' &amp; #%20 \x1b[31m.py"
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
@@ -33,8 +33,7 @@ class Document(html.parser.HTMLParser):
 
 @pytest.fixture(scope="module")
 def odd():
-    # Clipping is compiled, and Dynamo fails under a script whose path is no UTF-8.
-    body = PLANTED.replace("**common", f"**common, run_name={NAME!r}, max_grad_norm=0")
+    body = PLANTED.replace("**common", f"**common, run_name={NAME!r}")
     return rehearsed(body, "--steps=3", marks=["mask"], path=PATH, env=IN_ITS_OWN_SHAPES)
 
 
@@ -51,6 +50,7 @@ def test_odd_names_stay_text(odd):
     check(odd.page, odd)
     assert SHOWN_PATH in odd.table and "\x1b" not in odd.table
     assert odd.report["job"]["target"] == PATH
+    assert wording.printable("\udcff.py") == r"\udcff.py"  # not in PATH, since Dynamo fails under such a script
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")

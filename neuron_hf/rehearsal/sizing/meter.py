@@ -16,6 +16,7 @@ _MAKERS = {
     "neuron_hf/training/mixing.py": None,  # every op of a run passes through it
     "neuron_hf/generation/": results.GENERATION,
     "neuron_hf/training/head/": results.HEAD,
+    "neuron_hf/training/updates.py": results.OPTIMIZER,
     "neuron_hf/training/": results.ACTIVATIONS,
     "torch/autograd/graph.py": results.ACTIVATIONS,
     "torch/distributed/fsdp/": results.COLLECTIVES,
