@@ -69,7 +69,7 @@ def _sequences(row: Row, trainer: str, field: str) -> list[Any]:
         return [row["prompt"]]
     if trainer == "sft" and "prompt" not in row:
         return [row["messages"] if "messages" in row else row[field]]
-    prompt, ends = row.get("prompt"), [row[name] for name in answers.get(trainer, ["chosen", "rejected"])]
+    prompt, ends = row.get("prompt", ""), [row[name] for name in answers.get(trainer, ["chosen", "rejected"])]
     return [prompt + end if type(prompt) is type(end) else end for end in ends]  # otherwise it holds its prompt
 
 

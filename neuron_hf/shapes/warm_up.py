@@ -1,6 +1,7 @@
 """Runs the passes that compile a plan, before the first step, and leaves no trace of them."""
 
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -63,8 +64,8 @@ def _progress(passes: int, quiet: bool) -> Iterator[Callable[[], None]]:
             bar.refresh()
 
     is_hidden = quiet or not passes
-    with tqdm(total=passes, desc="[neuron-hf] compiling", bar_format=_BAR, smoothing=0, disable=is_hidden) as bar:
-        if not is_hidden:
+    with tqdm(total=passes, desc="[neuron-hf] compiling", bar_format=_BAR, disable=is_hidden) as bar:
+        if not is_hidden and sys.stderr.isatty():  # a log would get a line for each second
             threading.Thread(target=tick, daemon=True).start()
         try:
             yield advance
