@@ -83,7 +83,9 @@ def _own_experts(module: Experts, hidden: Tensor, chosen: Tensor, weights: Tenso
     def project(rows: Tensor, name: str) -> Tensor:
         tensors, form = quantized.stored(module, name) or ((getattr(module, name),), None)
         matrices = _Matrices(form, module.is_transposed, math.prod((form or tensors[0]).shape[1:]))
-        rows = _ByBlock.apply(rows.to(compute_dtype(hidden.dtype)), owner, matrices, *tensors)
+        rows = rows.to(compute_dtype(hidden.dtype))
+        goes_back = torch.is_grad_enabled() and (rows.requires_grad or tensors[0].requires_grad)
+        rows = _ByBlock.apply(rows, owner, matrices, *tensors) if goes_back else matrices.applied(rows, owner, tensors)
         return rows + getattr(module, f"{name}_bias").index_select(0, owner)[:, None] if module.has_bias else rows
 
     rows = hidden.index_select(0, source).view(blocks, size, -1)
@@ -109,13 +111,16 @@ class _Matrices(NamedTuple):
         matrices = own[0].to(dtype) if self.form is None else self.form.expand(own, dtype)
         return matrices if self.is_transposed else matrices.mT
 
+    def applied(self, rows: Tensor, owner: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([rows[some] @ self.of(owner[some], tensors, rows.dtype) for some in self.stretches(len(rows))])
+
 
 class _ByBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, owner: Tensor, matrices: _Matrices, *tensors: Tensor) -> Tensor:
         ctx.matrices, ctx.is_trained = matrices, tensors[0].requires_grad
         ctx.save_for_backward(rows if ctx.is_trained else None, owner, *tensors)
-        return torch.cat([rows[x] @ matrices.of(owner[x], tensors, rows.dtype) for x in matrices.stretches(len(rows))])
+        return matrices.applied(rows, owner, tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -31,9 +31,10 @@ def draw_seeds(count: int, generator: torch.Generator | None = None) -> torch.Te
     return torch.randint(SEED_RANGE, (count, 2), dtype=torch.int32, generator=generator)
 
 
-def own_generator() -> torch.Generator:
+def own_generators(count: int) -> list[torch.Generator]:
     """For a call whose number of seeds depends on the plan. The host's generator moves by one draw."""
-    return torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+    first = int(torch.randint(2**62, ()))
+    return [torch.Generator().manual_seed(first + index) for index in range(count)]
 
 
 def uniform(seed: torch.Tensor, shape: Sequence[int], stream: int | torch.Tensor = 0) -> torch.Tensor:

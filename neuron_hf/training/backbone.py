@@ -54,10 +54,10 @@ class Backbone:
         self._may_split = plan.is_open
         self.lease = keeping.Lease()
         self.recomputed = np.zeros((len(passes), len(architecture.layers)), bool)
-        self._generator = None
+        self._generators: list[torch.Generator] = []
         if is_noisy(architecture):
             noise.self_test()
-            self._generator = noise.own_generator()
+            self._generators = noise.own_generators(len(passes))
 
     def run(self, ids: np.ndarray, positions: np.ndarray, layers_a_program: int, with_routers: bool) -> Left:
         architecture, table = self._architecture, self._architecture.backbone.get_input_embeddings()
@@ -65,7 +65,7 @@ class Backbone:
         embedded = layers.within(
             [table], partial(self._look_up, table, upload(self.pieces.on_host(own_ids)[:, self._rank]))
         )()
-        entries = zip(self._passes, own_ids, self.pieces.split(embedded), strict=True)
+        entries = zip(range(len(own_ids)), own_ids, self.pieces.split(embedded), strict=True)
         hiddens, calls = zip(*(self._enter(*entry, positions) for entry in entries), strict=True)
         del embedded, entries
         groups = architecture.structure.groups(layers_a_program)
@@ -75,7 +75,8 @@ class Backbone:
         routers: list[list[Tensor]] = [[] for _ in rows]
         for own in groups:
             members, windows = architecture.layers[own], architecture.structure.windows[own]
-            seeds = [self._seeds(len(members)) if any(map(inspection.drops_out, members)) else None for _ in rows]
+            drops = any(map(inspection.drops_out, members))
+            seeds = [self._seeds(index, len(members)) if drops else None for index in range(len(rows))]
             group = Group(members, windows, watch, self._is_sharded, self.lease, self._longest)
             outputs, recomputed = group.run(hiddens, [each[own] for each in calls], rows, seeds)
             hiddens, self.recomputed[:, own] = tuple(output[0] for output in outputs), np.array(recomputed)[:, None]
@@ -89,16 +90,17 @@ class Backbone:
             prepare_sums(*map(shards.stored, table.parameters()), also_apart=True)
         return [self._part(table, piece) for piece in ids.split(1)]
 
-    def _seeds(self, count: int) -> Tensor:
-        return upload((noise.draw_seeds(count, self._generator) + self._rank) % noise.SEED_RANGE)
+    def _seeds(self, index: int, count: int = 1) -> Tensor:
+        """Each pass has its own stream, so the empty ones of a run's first call change nothing."""
+        return upload((noise.draw_seeds(count, self._generators[index]) + self._rank) % noise.SEED_RANGE)
 
-    def _enter(self, own: Pass, ids: np.ndarray, embedded: Tensor, positions: np.ndarray) -> tuple[Tensor, list[Call]]:
+    def _enter(self, index: int, ids: np.ndarray, embedded: Tensor, positions: np.ndarray) -> tuple[Tensor, list[Call]]:
         """What enters the first layer, and each layer's other arguments."""
         architecture, backbone = self._architecture, self._architecture.backbone
-        table, calls = backbone.get_input_embeddings(), []
+        own, table, calls = self._passes[index], backbone.get_input_embeddings(), []
         if alpha := inspection.neftune_alpha(table):
             size = upload(torch.tensor([alpha / math.sqrt(positions.shape[1] * embedded.size(-1))]))
-            embedded = _add_noise(embedded, self._seeds(1)[0], size)
+            embedded = _add_noise(embedded, self._seeds(index)[0], size)
 
         def note(hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
             calls.append((args, {name: value for name, value in kwargs.items() if not name.startswith("output_")}))
@@ -113,7 +115,7 @@ class Backbone:
             elif part in architecture.tail:
                 parts[part] = copies.Redirected(part, lambda hidden: hidden, _never)
             elif isinstance(part, nn.Dropout) and inspection.drops_out(part):
-                parts[part] = copies.Redirected(part, partial(_drop, self._seeds(1)[0], part.p))
+                parts[part] = copies.Redirected(part, partial(_drop, self._seeds(index)[0], part.p))
             elif not isinstance(part, nn.ModuleList | nn.ModuleDict | nn.Dropout):  # rotary, norms, projections
                 parts[part] = copies.Redirected(part, partial(self._part, part))
         routing = {"output_router_logits": False} if hasattr(backbone.config, "output_router_logits") else {}
@@ -138,7 +140,7 @@ class Backbone:
     def _leave(self, pieces: list[Tensor]) -> list[Tensor]:
         for part in self._architecture.tail:
             module = layers.as_computed(part, self._is_sharded)
-            seeds = self._seeds(len(pieces)) if inspection.drops_out(module) else [None] * len(pieces)
+            seeds = [self._seeds(index)[0] if inspection.drops_out(module) else None for index in range(len(pieces))]
             if self._may_split:
                 prepare_sums(*module.parameters(), also_apart=True)
             pieces = [

@@ -64,7 +64,7 @@ class Group(NamedTuple):
             for (table, name, _), weight in zip(trained, own, strict=True):
                 table[name] = weight  # type: ignore[assignment]
             hidden = _run_layers(steps, rows[index], seeds[index], hidden, calls[index])
-            return hidden, *(table["logits"].flatten(end_dim=-2) for table in routers)
+            return hidden, *(table["logits"].flatten(end_dim=-2) for table in routers if table)  # PEFT may hold a spare
 
         for index, hidden in enumerate(hiddens):
             forked = _Fork.apply(*rest) if rest else ()

@@ -76,6 +76,10 @@ def judge(cell):
     stock = processes.call(oracle, record.run_named, cell.name).value
     assert (ours.device, stock.device) == ("neuron", "cpu")
     assert "takes the fixed path" in output, output
+    if cell.config.get("precompute_ref_log_probs"):
+        # The first step's margins are zero but for rounding, which depends on a sequence's place in its row.
+        for run in (ours, stock):
+            run.logs[0].pop("rewards/accuracies", None)
     layout = "rows" if "in training use the row layout" in output else "packed"
     by_metric = metric_errors(ours, stock)
     worst = max(by_metric, key=by_metric.get)

@@ -11,6 +11,8 @@ import transformers
 from neuron_hf.backend.regions import Region
 from tests.matrix import parity, record
 from tests.matrix.cell import Cell, build
+from tests.matrix.cells import CELLS as CELLS_OF_THE_MATRIX
+from tests.matrix.script_cells import LINEAR_ATTENTION
 from tests.support import processes
 
 FAULT = "NEURON_HF_EMULATE_FAULT"
@@ -43,7 +45,9 @@ CELLS = {
     "streamed": short("SFT", {"max_length": 4096}, data="streaming"),
     "noise": short("SFT", {"neftune_noise_alpha": 5}, {"embd_pdrop": 0.2}, family="gpt2"),
     "smoothing": short("SFT", {"label_smoothing_factor": 0.1}),
-    "rows": short("SFT", family="opt"),
+    "packed blocks": short("SFT", family="opt"),
+    "recurrent GRPO": short("GRPO", model={"num_hidden_layers": 2} | LINEAR_ATTENTION, family="qwen3_5_text"),
+    "rows": CELLS_OF_THE_MATRIX["Seq2SeqTrainer, bart, defaults"],
     "recurrent": short("SFT", model={"num_hidden_layers": 2}, family="lfm2"),
     "bad words": short("GRPO", {"generation_kwargs": {"bad_words_ids": [[7]]}}),
     "op by op": short("SFT", family="llama", edit=with_a_hook),
@@ -54,6 +58,8 @@ CELLS = {
 UNLIKE_STOCK = ("noise", "bf16 weights", "bf16 GRPO")
 FORWARD, BOTH = ["forward"], ["forward", "backward"]
 LISTED_TOKENS = "the LM head's listed tokens"  # only a caller's own arguments reach it
+# These need several ranks, or a quantized model that is run outside our layers.
+WITHOUT_A_CELL = {"the gathered weights of generation", "the expansion of a quantized weight"}
 REGIONS = {
     "a decoder layer": ("SFT", BOTH),
     "an embedding or the final norm": ("SFT", BOTH),
@@ -62,7 +68,12 @@ REGIONS = {
     "the rounding of the LM head's gradient": ("bf16 weights", FORWARD),
     "the LM head's expression": ("smoothing", FORWARD),
     "the gradient of the LM head's expression": ("smoothing", FORWARD),
+    "a packed block": ("packed blocks", BOTH),
     "a block of the row layout": ("rows", BOTH),
+    "the clipping of gradients": ("SFT", FORWARD),
+    "the routers' logits": ("experts", BOTH),
+    "the prefill of a recurrent layer": ("recurrent GRPO", FORWARD),
+    "the prefill of decoder layers": ("GRPO", FORWARD),
     "a segment of a recurrent block": ("recurrent", BOTH),
     "the segments of a recurrent block": ("recurrent", BOTH),
     "the joining of segments": ("recurrent", BOTH),
@@ -79,9 +90,9 @@ REGIONS = {
     "NEFTune's noise": ("noise", BOTH),
     "the embedding of a prompt": ("GRPO", FORWARD),
     "the embedding of a decode step": ("GRPO", FORWARD),
-    "a decoder layer of generation": ("GRPO", FORWARD),
+    "the decoder layers of generation": ("GRPO", FORWARD),
     "the head and sampler of generation": ("GRPO", FORWARD),
-    "the copy of a cache row": ("GRPO", FORWARD),
+    "the copy of cache pages": ("GRPO", FORWARD),
     "the cast of the weights for generation": ("bf16 GRPO", FORWARD),
 }
 IN_CI = [("a decoder layer", "backward"), ("the LM head's gradient", "forward")]
@@ -131,10 +142,10 @@ def warning_of_a_run_that_matches(name, fault=None, **variables):
     return warning
 
 
-def test_a_fault_is_planted_in_every_region():
+def test_no_region_is_overlooked():
     sources = [path for folder in ("neuron_hf", "trainer_patches") for path in (processes.ROOT / folder).rglob("*.py")]
     names = {name for path in sources for name in re.findall(r'\bregion\("(.+?)"\)', path.read_text())}
-    assert names == {*REGIONS, LISTED_TOKENS}
+    assert names == {*REGIONS, LISTED_TOKENS, *WITHOUT_A_CELL}
 
 
 @pytest.mark.parametrize(
@@ -177,8 +188,8 @@ def test_a_flash_kernel_that_fails_behind_its_gate(direction):
 
 
 def test_a_core_that_is_too_small_for_the_worst_batch():
-    warning = warning_of_a_run_that_matches("streamed", NEURON_HF_EMULATE_MEMORY_GIB=str(24 / 1024))
-    assert "16384 tokens (4x4096), does not fit in memory" in warning
+    warning = warning_of_a_run_that_matches("streamed", NEURON_HF_EMULATE_MEMORY_GIB=str(12 / 1024))
+    assert "of 16384 tokens, does not fit in memory" in warning
 
 
 def steps_on_a_small_core():

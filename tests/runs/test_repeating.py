@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from neuron_hf import backend
-from neuron_hf.training import layout
+from neuron_hf.training.passes import Dealer
 from tests.matrix.cell import Cell, build, make_rows
 from tests.matrix.record import flatten
 from tests.support import processes
@@ -98,8 +98,8 @@ def warm_up_only():
         dataclasses.replace(cell, customise=lambda given: given.update(train_dataset=rows, eval_dataset=None))
     )
     trainer.add_callback(StopAtOnce)
-    calls, place = [], layout.place
-    layout.place = lambda *args: calls.append(1) or place(*args)
+    calls, passes = [], Dealer.passes
+    Dealer.passes = lambda *args: calls.append(1) or passes(*args)
     before = flatten(trainer.model.parameters()), torch.get_rng_state()
     with pytest.raises(KeyboardInterrupt) as stop:
         trainer.train()
@@ -108,9 +108,9 @@ def warm_up_only():
     return len(calls), len(trainer._neuron_boundary.training.batches.shapes), counters.graphs, untouched
 
 
-def test_warm_up_is_one_pass_a_shape_however_long_the_run_and_leaves_no_trace():
+def test_warm_up_is_one_call_a_shape_however_long_the_run_and_leaves_no_trace():
     (passes, shapes, graphs, untouched), output = processes.call(processes.NEURON, warm_up_only)
-    assert passes == shapes
+    assert passes == shapes + 1  # and the largest batch
     assert graphs >= 2 * shapes
     assert untouched
     assert "compiling: 100%" in output

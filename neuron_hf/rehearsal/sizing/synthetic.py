@@ -18,6 +18,7 @@ UNLIMITED_LENGTH = 2048  # of a row or a completion, where the job sets no limit
 PROMPT_TOKENS = 512  # where the data is not read; no trainer limits a prompt
 SHORTEST_PACKED = 64
 _PACKED_SAMPLES = 128
+_FLAT_PATCHES = ("in_channels", "temporal_patch_size", "patch_size", "spatial_merge_size")
 _IMAGE_GRID_HEIGHT = 2  # in tokens; the tower sees a list of patches, so any outline will do
 # A shapes-only device answers every question with id 0, so that one must not end a completion.
 _WORDS = ("a", "b", "<pad>", "<eos>")
@@ -87,7 +88,7 @@ def longest_data(
     if trainer in ("dpo", "reward"):
         pair = {"prompt": "a ", "chosen": "a " * (length - 2), "rejected": "b " * (length - 2)}
         return Data(Dataset.from_list([pair]), f"both answers of every pair fill {said}")
-    if config.model_type == "qwen2_vl":
+    if all(hasattr(getattr(config, "vision_config", None), name) for name in _FLAT_PATCHES):
         return _with_an_image(config, length, said)
     if args.packing and args.packing_strategy != "wrapped":
         draw, shortest = random.Random(0), min(SHORTEST_PACKED, length)

@@ -155,6 +155,7 @@ def test_targets_of_other_chunks_do_not_crowd_the_scatter_onto_one_row(monkeypat
     hidden, weight, local = torch.ones(8, 4), torch.ones(16, 4), torch.tensor([-30, -9, -1, 12, 16, 20, 40, 99])
     sums = blocks.Sums(torch.zeros(8, 4), torch.zeros(16, 4), None)
     chunk = Projection(weight, None, Transform(torch.float32))
-    vocabulary._backward_block._function(hidden, chunk, local, torch.eye(1, 4).expand(8, 4), vocabulary.Wanted(), sums)
+    product, factors = hidden @ weight.T, torch.eye(1, 4).expand(8, 4)
+    vocabulary._backward_block._function(hidden, chunk, local, vocabulary.Wanted(), product, factors, sums)
     assert len(set(*scattered)) == 8
     assert sums.weight.sum(1).nonzero().tolist() == [[12]]
