@@ -1,6 +1,6 @@
 """The model as one round of generation sees it: copies of its modules, with matrices cast once for the round."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ class Replica:
         self.head_sets_its_dtype = "forward" in vars(self.head)  # TRL's fp32 head
         replacements: dict[nn.Module, nn.Module] = {layer: _Tap() for layer in architecture.layers}
         replacements |= {part: nn.Identity() for part in architecture.tail}
-        self.stem: Any = self._copy(architecture.backbone, replacements)
+        self.stem = cast(PreTrainedModel, self._copy(architecture.backbone, replacements))
         vars(self.stem)["neuron_embedding"] = self.stem.get_input_embeddings()  # Dynamo cannot trace that search
         if dtype is not None:
             for part in self.layers if self.head_sets_its_dtype else (*self.layers, self.head):

@@ -110,7 +110,7 @@ def _check_layers(layers: tuple[nn.Module, ...], config: PreTrainedConfig, struc
             raise Unsupported(f"layer {index} has other parts than its config describes")
         for part in layer.modules():
             state = vars(part)
-            if part is not layer and isinstance(part, FSDPModule) and not experts.are_stacked(part):
+            if part is not layer and not experts.are_stacked(part) and isinstance(part, FSDPModule):
                 raise Unsupported("FSDP shards the parts of a layer one by one")
             if state.get("layer_idx", index) != index:
                 raise Unsupported(f"layer {state['layer_idx']} has been moved to place {index}")

@@ -70,7 +70,8 @@ def packed(
             if options.get("dropout"):
                 dropped()
             window = getattr(attention[index], "window", None)
-            output = attend(sample.order, window, is_eager, *operands, **options | {"is_causal": True})
+            options["is_causal"] = True
+            output = attend(sample.order, window, is_eager, *operands, **options)
             watch.in_layer = True
             return output
 

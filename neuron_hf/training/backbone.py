@@ -49,7 +49,7 @@ class Backbone:
     ) -> None:
         self._architecture, self._passes, self._is_sharded = architecture, passes, is_sharded
         self.pieces = Pieces([each.shape.tokens for each in passes], plan.piece, architecture.cp_size)
-        self._peers, self._rank = (context.peers, context.rank) if context else (None, 0)
+        self._peers, self._rank = context.peers if context else None, context.rank if context else 0
         self._longest = plan.shapes[-1].tokens // architecture.cp_size
         self._may_split = plan.is_open
         self.lease = keeping.Lease()

@@ -196,7 +196,7 @@ class Calls:
     def _read_positions(self, arguments: Arguments) -> Tensor | None:
         """The call's mask, if the caller has promised to read nothing that it hides."""
         ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
-        if _reads_real_tokens.get() is not self.model or self.model.config.is_encoder_decoder or ids is None:
+        if self.model.config.is_encoder_decoder or _reads_real_tokens.get() is not self.model or ids is None:
             return None
         head = {name: arguments.get(name) for name in _FOR_THE_HEAD}
         return mask if isinstance(mask, Tensor) and _needed(Batch(ids, mask), head, self.model) is not None else None

@@ -188,7 +188,7 @@ def test_a_flash_kernel_that_fails_behind_its_gate(direction):
 
 
 def test_a_core_that_is_too_small_for_the_worst_batch():
-    warning = warning_of_a_run_that_matches("streamed", NEURON_HF_EMULATE_MEMORY_GIB=str(12 / 1024))
+    warning = warning_of_a_run_that_matches("streamed", NEURON_HF_EMULATE_MEMORY_GIB=str(17 / 1024))
     assert "of 16384 tokens, does not fit in memory" in warning
 
 

@@ -14,7 +14,7 @@ from tests.upstream import renaming, scan
 
 # The scan cannot tell these from upstream's: our own attributes, files and folders, parts of names, and Python's own.
 OTHERS = """
-    _caches _core_count _fp16_was_given _generation_batch_was_given _name _original _rows _takes_meta _view
+    _core_count _fp16_was_given _generation_batch_was_given _name _original _takes_meta _view
     _earlier _saving _vllm_weights _fft_ _foreach_ _linalg_ _size _trainer _initializing
     _own_forward _ids _like _compute _publish _send _loaded _route
     _blocks _scales _scale_inv _scale_offset _scale_scales _scale_values

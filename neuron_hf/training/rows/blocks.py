@@ -76,6 +76,7 @@ def call(
     verdict = _checked(block, hidden.size(-1), arguments, shared.is_never_masked)
     if "hidden_states" in _collected() and hidden.requires_grad:
         filled(hidden)
+    forward: Callable[..., object]
     if verdict.pattern and (packed := _packing(plan, shared, block, hidden, arguments, verdict.pattern)):
         log.announce_once(f"{shards.own_class(block).__name__} runs on packed tokens")
         states, by_piece = packed.states(hidden), _packed_arguments(arguments, packed, hidden.shape[:2], shared.uploads)

@@ -66,7 +66,7 @@ def check(block: nn.Module, width: int, arguments: Arguments) -> Pattern | None:
 
 
 def _check(block: nn.Module, width: int, arguments: Arguments, drops_keywords: bool) -> Pattern | None:
-    generator, found = torch.Generator().manual_seed(0), set()
+    generator, found = torch.Generator().manual_seed(0), set[Pattern]()
     mask, order = self_check.rows_and_order(generator)
     watch = watching.TokenWiseOps(len(order), [])
 
