@@ -18,6 +18,7 @@ from neuron_hf.model.formats import Format
 from neuron_hf.model.precision import compute_dtype
 
 WEIGHTS_AT_A_TIME = 2**26
+_MOST_STRETCHES = 8  # each is more ops to compile
 
 
 class Experts(Protocol):
@@ -101,7 +102,7 @@ class _Matrices(NamedTuple):
     size: int  # of one expert's
 
     def stretches(self, blocks: int) -> Iterator[slice]:
-        step = max(1, WEIGHTS_AT_A_TIME // self.size)
+        step = max(WEIGHTS_AT_A_TIME // self.size, math.ceil(blocks / _MOST_STRETCHES))
         for start in range(0, blocks, step):
             yield slice(start, start + step)
 
