@@ -1,4 +1,4 @@
-# The acceptance run and the parity tests, on a self-hosted Trn2 machine. docs/verify.md says how to set one up.
+# The acceptance run and the parity tests, on a self-hosted Trn2 machine. CONTRIBUTING.md says how to set one up.
 name: Trainium
 
 # No pull request starts this: it would run a stranger's code on that machine.
