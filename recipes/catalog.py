@@ -134,6 +134,8 @@ class _Files:
                 rest.insert(0, Entry("hardware.instance", Plain(instance.name), entry.where))
             elif entry.key in PARTS:
                 words = arguments.convert(entry, "list[str]")
+                if len(words) == 1 and not words[0].lower().endswith(SUFFIXES):
+                    words = [word.strip() for word in words[0].split(",")]
                 paths = [_locate(word, PARTS[entry.key], folder, entry.key, entry.where) for word in words]
                 parts.append(entry._replace(value=[*map(str, paths)]))
             elif entry.key == "dataset_name":

@@ -11,10 +11,10 @@ WORDS = ["please", "send", "more", "green", "tea", "and", "tape", "by", "next", 
 class CuriousTrainer(SFTTrainer):
     def compute_loss(self, model, inputs, *args, **kwargs):
         loss = super().compute_loss(model, inputs, *args, **kwargs)
-        labels, lengths = inputs["labels"], inputs["attention_mask"].sum(1)
-        self.last_loss = loss.item()
-        self.answers = labels[labels != -100]
-        self.typical_length = lengths.median()
+        scales = model.model.norm.weight.detach()
+        self.largest_scale = scales.max().item()
+        self.typical_scale = scales.median()
+        self.first_scales = scales[: self.state.global_step + 2].square()
         return loss
 
 

@@ -1,4 +1,4 @@
-"""Runs the passes that compile a plan, before the first step, and leaves no trace of them."""
+"""Runs the calls that compile a plan, before the first step, and leaves no trace of them."""
 
 import random
 import sys
@@ -19,7 +19,7 @@ from neuron_hf.model import origins
 Job = Callable[[], object]
 
 SECONDS_A_LINE = 30.0  # where there is no bar
-_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} passes{postfix} [{elapsed}, {remaining} left]"
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} calls{postfix} [{elapsed}, {remaining} left]"
 
 
 def run(jobs: Sequence[Job], model: nn.Module, quiet: bool) -> None:
@@ -37,7 +37,7 @@ def run(jobs: Sequence[Job], model: nn.Module, quiet: bool) -> None:
 
 
 @contextmanager
-def _progress(passes: int, quiet: bool) -> Iterator[Callable[[], None]]:
+def _progress(calls: int, quiet: bool) -> Iterator[Callable[[], None]]:
     """A pass compiles the programs of one shape, and how many those are shows only once it has run."""
     before, start, done, is_over = backend.counters(), time.monotonic(), 0, threading.Event()
     said_at = start
@@ -55,23 +55,23 @@ def _progress(passes: int, quiet: bool) -> Iterator[Callable[[], None]]:
         done, now = done + 1, time.monotonic()
         bar.set_postfix_str(programs(), refresh=False)
         bar.update()
-        if quiet and done < passes and now - said_at >= SECONDS_A_LINE:
-            said_at, left = now, tqdm.format_interval((now - start) / done * (passes - done))
-            log.announce(f"compiling: {done} of {passes} passes, {programs()}, about {left} left")
+        if quiet and done < calls and now - said_at >= SECONDS_A_LINE:
+            said_at, left = now, tqdm.format_interval((now - start) / done * (calls - done))
+            log.announce(f"compiling: {done} of {calls} calls, {programs()}, about {left} left")
 
     def tick() -> None:  # a compile can take minutes, and a clock that stands still looks like a hang
         while not is_over.wait(1):
             bar.refresh()
 
-    is_hidden = quiet or not passes
-    with tqdm(total=passes, desc="[neuron-hf] compiling", bar_format=_BAR, disable=is_hidden) as bar:
+    is_hidden = quiet or not calls
+    with tqdm(total=calls, desc="[neuron-hf] compiling", bar_format=_BAR, disable=is_hidden) as bar:
         if not is_hidden and sys.stderr.isatty():  # a log would get a line for each second
             threading.Thread(target=tick, daemon=True).start()
         try:
             yield advance
         finally:
             is_over.set()
-    if passes:
+    if calls:
         log.announce(f"warm-up made {programs()} in {tqdm.format_interval(time.monotonic() - start)}")
 
 

@@ -234,3 +234,8 @@ def test_last_number():
     for completions in (list(cases), chats):
         assert rewards.last_number(completions, ["2 + 2\n#### 1,250"] * len(cases)) == list(cases.values())
     assert rewards.last_number(["1"], ["no number"]) == [None]
+
+
+def test_tasks_may_be_listed_without_brackets():
+    listed, bracketed = (catalog.resolve("qwen3-0.6b-grpo", [f"task={x}"]) for x in ("grpo,lora", "[grpo, lora]"))
+    assert listed.arguments == bracketed.arguments and listed.arguments["use_peft"]

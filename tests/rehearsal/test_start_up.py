@@ -27,7 +27,7 @@ def warm(quiet):
 
 @pytest.mark.parametrize(
     ("quiet", "pattern"),
-    [(False, r"1/2 passes, 1 program.* \d\d:\d\d left"), (True, r"1 of 2 passes, 1 program.* about \d\d:\d\d left")],
+    [(False, r"1/2 calls, 1 program.* \d\d:\d\d left"), (True, r"1 of 2 calls, 1 program.* about \d\d:\d\d left")],
 )
 def test_the_warm_up_shows_its_programs_and_the_time_left(quiet, pattern):
     output = processes.call(processes.NEURON, warm, quiet).output

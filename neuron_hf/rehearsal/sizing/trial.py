@@ -96,7 +96,7 @@ def build(recipe: Recipe, folder: Path, prompt_tokens: int) -> Built:
         options["data_collator"] = data.collator
     evaluates = args.eval_strategy != "no"
     trainer = runner.build_trainer(recipe, parsed, data.rows, data.rows if evaluates else None, **options)
-    notes = [data.assumption]
+    notes = [f"for the memory, {data.assumption}"]
     if recipe.arguments.get("use_vllm"):
         trainer.model.generate = _generated_elsewhere
         notes.append("vLLM generates on other cores, which are not sized")
