@@ -178,6 +178,14 @@ def decode(
     return hidden
 
 
+@region("the noise of generation")
+def noise_of_burst(table: torch.Tensor, vocabulary: int) -> list[torch.Tensor]:
+    """For each step. It is many small ops, which every step would otherwise repeat."""
+    steps = torch.arange(BURST, dtype=torch.int32, device=table.device)[:, None, None]
+    waits = sampler.waits(table[:, _SEED].repeat(BURST, 1), (table[:, _PRODUCED] + steps).flatten(0, 1), vocabulary)
+    return [each.clone() for each in waits.chunk(BURST)]
+
+
 @region("the head and sampler of generation")
 def end_step(
     head: Head,
@@ -185,6 +193,7 @@ def end_step(
     hidden: torch.Tensor,
     table: torch.Tensor,
     controls: sampler.Controls,
+    waits: torch.Tensor | None,
     seen: torch.Tensor | None,
     logprobs: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -193,7 +202,7 @@ def end_step(
     with dropout_from(seed):
         logits = _logits(head, hidden[:, 0])
     produced = table[:, _PRODUCED]
-    tokens = sampler.choose(logits, controls, table[:, _SEED], produced, None if seen is None else seen[:rows])
+    tokens = sampler.choose(logits, controls, waits, produced, None if seen is None else seen[:rows])
     if seen is not None:
         slots = torch.arange(rows, dtype=torch.int32, device=table.device)[:, None]
         seen.index_put_((slots, tokens), torch.ones_like(tokens, dtype=torch.bool))

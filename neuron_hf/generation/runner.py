@@ -83,6 +83,7 @@ class Runner:
         self._stem = bare_forward(replica.stem), replica.stem
         self._head = programs.Head(replica.norm, replica.head, replica.head_sets_its_dtype, *structure.logits)
         self._controls = (settings.sampling or Sampling()).controls()
+        self._vocabulary = getattr(head := model.get_output_embeddings(), "size", None) or head.out_features
         streamed = gathered.groups if gathered else None
         self._groups = streamed or structure.groups(LAYERS_A_LAUNCH)
         self._prefill_groups = streamed or structure.groups(_LAYERS_A_PREFILL)
@@ -140,10 +141,11 @@ class Runner:
         table, step = self._begin_burst(slots, level)
         logprobs = upload(torch.zeros(len(slots), BURST, dtype=torch.float32)) if self._settings.logprobs else None
         with self._sweeps(steps):
-            for _ in range(steps):
+            draws = self._controls.temperature is not None
+            for waits in (programs.noise_of_burst(table, self._vocabulary) if draws else [None] * BURST)[:steps]:
                 hidden, seed = step(table)
                 table, logprobs = programs.end_step(
-                    self._head, seed, hidden, table, self._controls, self._seen, logprobs
+                    self._head, seed, hidden, table, self._controls, waits, self._seen, logprobs
                 )
         results = download([table] if logprobs is None else [table, logprobs])
         if results[0][[request is not None for request in slots], programs.BROKEN].any():

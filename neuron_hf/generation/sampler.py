@@ -70,13 +70,23 @@ class Sampling:
 
 
 def choose(
-    logits: torch.Tensor, controls: Controls, seeds: torch.Tensor, produced: torch.Tensor, seen: torch.Tensor | None
+    logits: torch.Tensor,
+    controls: Controls,
+    waits: torch.Tensor | None,
+    produced: torch.Tensor,
+    seen: torch.Tensor | None,
 ) -> torch.Tensor:
-    """logits (fp32) and seen are [rows, vocabulary], seeds [rows, 2], produced [rows, 1]. Returns [rows, 1] int32."""
+    """logits (fp32) and seen are [rows, vocabulary], and produced [rows, 1]. Returns [rows, 1] int32."""
     scores = _restricted(logits, controls, produced, seen)
-    if controls.temperature is None:
+    if controls.temperature is None or waits is None:
         return scores.argmax(-1, keepdim=True).int()
-    return _draw(weigh(scores / controls.temperature, controls), seeds, produced)
+    return _draw(weigh(scores / controls.temperature, controls), waits)
+
+
+def waits(seeds: torch.Tensor, produced: torch.Tensor, vocabulary: int) -> torch.Tensor:
+    """The noise of each row's draw. It depends on the row's own seed and progress, not on its slot or neighbours."""
+    count = -(-vocabulary // _BLOCK) + _BLOCK
+    return -torch.vmap(lambda seed, step: noise.uniform(seed, (count,), step))(seeds, produced[:, 0]).log()
 
 
 def logprob(logits: torch.Tensor, controls: Controls, tokens: torch.Tensor) -> torch.Tensor:
@@ -147,14 +157,11 @@ def _nucleus(
     return inside + torch.where((ahead < wanted) | (ahead <= 0), edge, 0.0)
 
 
-def _draw(weights: torch.Tensor, seeds: torch.Tensor, produced: torch.Tensor) -> torch.Tensor:
+def _draw(weights: torch.Tensor, waits: torch.Tensor) -> torch.Tensor:
     """First a block of the vocabulary, then a token in it, which needs few random numbers for many tokens."""
     rows, vocabulary = weights.shape
     blocks = torch.nn.functional.pad(weights, (0, -vocabulary % _BLOCK)).view(rows, -1, _BLOCK)
     count = blocks.shape[1]
-    # A row's noise depends on its own seed and progress alone, not on its slot or its neighbours.
-    uniform = torch.vmap(lambda seed, step: noise.uniform(seed, (count + _BLOCK,), step))(seeds, produced[:, 0])
-    waits = -uniform.log()
     block = (blocks.sum(-1) / waits[:, :count]).argmax(-1, keepdim=True)
     within = blocks.gather(1, block[..., None].expand(rows, 1, _BLOCK))[:, 0]
     return block.int() * _BLOCK + (within / waits[:, count:]).argmax(-1, keepdim=True).int()

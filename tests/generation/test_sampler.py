@@ -92,7 +92,9 @@ def test_draws_follow_stocks_distribution(options):
     seen = torch.zeros(1, vocabulary, dtype=torch.bool).scatter(1, history, True)
     seeds = noise.draw_seeds(rows).repeat_interleave(steps, dim=0)
     produced = torch.arange(steps, dtype=torch.int32).repeat(rows)[:, None]
-    tokens = sampler.choose(logits.expand(rows * steps, -1), controls(**options), seeds, produced, seen)
+    tokens = sampler.choose(
+        logits.expand(rows * steps, -1), controls(**options), sampler.waits(seeds, produced, vocabulary), produced, seen
+    )
     assert_drawn_from(tokens, stock_probabilities(logits, history, **options)[0])
     with pytest.raises(AssertionError):  # the test has the power to see a temperature that is 15% off
         warmer = options | {"temperature": options.get("temperature", 1.0) * 1.15}
@@ -104,8 +106,8 @@ def test_successive_draws_of_a_row_are_independent():
     logits = torch.randn(1, 8)
     seeds = noise.draw_seeds(5000)
     first, second = (
-        sampler.choose(logits.expand(5000, -1), controls(), seeds, torch.full_like(seeds[:, :1], step), None)
-        for step in (3, 4)
+        sampler.choose(logits.expand(5000, -1), controls(), sampler.waits(seeds, step, 8), step, None)
+        for step in (torch.full_like(seeds[:, :1], step) for step in (3, 4))
     )
     single = logits[0].softmax(-1)
     assert_drawn_from(first * 8 + second, torch.outer(single, single).flatten())

@@ -73,6 +73,7 @@ REGIONS = {
     "the clipping of gradients": ("SFT", FORWARD),
     "the routers' logits": ("experts", BOTH),
     "the prefill of a recurrent layer": ("recurrent GRPO", FORWARD),
+    "the noise of generation": ("GRPO", FORWARD),
     "the prefill of decoder layers": ("GRPO", FORWARD),
     "a segment of a recurrent block": ("recurrent", BOTH),
     "the segments of a recurrent block": ("recurrent", BOTH),

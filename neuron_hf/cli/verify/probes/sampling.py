@@ -50,13 +50,19 @@ def _noise(seed: torch.Tensor) -> torch.Tensor:
     return noise.uniform(seed, NOISE_SHAPE)
 
 
+def _choose(
+    logits: torch.Tensor, controls: sampler.Controls, seeds: torch.Tensor, produced: torch.Tensor
+) -> torch.Tensor:
+    return sampler.choose(logits, controls, sampler.waits(seeds, produced, REAL_VOCABULARY), produced, None)
+
+
 def _draws() -> Iterator[Finding]:
     ids, shares = torch.tensor(list(LIKELY)), torch.tensor(list(LIKELY.values()))
     logits = upload(torch.full((REAL_VOCABULARY,), -100.0).index_copy(0, ids, shares.log()).expand(ROWS, -1))
-    choose, seeds = compiled(sampler.choose), upload(noise.draw_seeds(ROWS))
+    choose, seeds = compiled(_choose), upload(noise.draw_seeds(ROWS))
 
     def chosen(sampling: Sampling, step: int) -> torch.Tensor:
-        return download([choose(logits, sampling.controls(), seeds, upload(torch.full((ROWS, 1), step)), None)])[0]
+        return download([choose(logits, sampling.controls(), seeds, upload(torch.full((ROWS, 1), step)))])[0]
 
     yield expect("greedy decoding finds the likeliest token", bool((chosen(Sampling(), 0) == ids[-1]).all()))
     drawn = torch.cat([chosen(Sampling(1.0), step) for step in range(ROUNDS)])
