@@ -154,22 +154,6 @@ def node(write: bool) -> str:
     return pages.table(header, [["neuron-hf", *cells]])
 
 
-def smollm2(write: bool) -> str:
-    workload = Workload(steps=4, announced_steps=LONG_RUN, pretrained="HuggingFaceTB/SmolLM2-135M-Instruct")
-    runs = both(workload)
-    rows = [
-        [
-            name,
-            f"{run.a_step['flops'] / 1e12:.2f}",
-            f"{run.a_step['seconds']:.1f}",
-            *(rounded(modelled_step(run, chip)) for chip in cost_model.CHIPS),
-        ]
-        for name, run in zip(("Stock", "neuron-hf"), runs, strict=True)
-    ]
-    header = ["SmolLM2-135M SFT, 2 steps of a long run", "TFLOP a step", "CPU: s a step"]
-    return pages.table([*header, "Model: s a step, Trn2", "Model: s a step, Trn3"], rows)
-
-
 def head_alone(write: bool) -> str:
     rows = []
     for name, stock in (("Stock", True), ("neuron-hf", False)):
@@ -199,7 +183,7 @@ def planning(write: bool) -> str:
     return pages.table(header, rows)
 
 
-SECTIONS = {"counts": counts, "cpu": cpu, "slots": slots, "flops": flops, "node": node, "smollm2": smollm2}
+SECTIONS = {"counts": counts, "cpu": cpu, "slots": slots, "flops": flops, "node": node}
 SECTIONS |= {"head": head_alone, "memory": memory, "planning": planning}
 
 

@@ -103,8 +103,9 @@ def _sync_reference(callback: Any, trainer: Trainer) -> None:
 
 
 def _small_batch(scorer: Scorer) -> Batch:
-    token = 1 if scorer.model.config.pad_token_id == 0 else 0
-    return Batch(torch.full((1, 2), token), torch.ones(1, 2, dtype=torch.long))
+    """Of distinct tokens, so that no gradient is zero, and a check of the compiler has something to compare."""
+    ids = torch.tensor([[token for token in range(5) if token != scorer.model.config.pad_token_id][:4]])
+    return Batch(ids, torch.ones_like(ids))
 
 
 def _try_the_worst_batch(boundary: TrainerBoundary, phase: Phase, one: passes.Pass) -> None:
