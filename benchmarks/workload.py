@@ -31,7 +31,6 @@ class Workload:
     announced_steps: int | None = None  # the run's length as the planner sees it
     layers: int = 4
     sizes: dict[str, Any] = field(default_factory=dict)  # of the model, where they differ from SMALL
-    pretrained: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     text_length: int | None = None  # of every prompt and answer, in place of the chat lengths
     given_completions: bool = False  # leaves generation out of the counts
@@ -74,7 +73,7 @@ def build(workload: Workload) -> Any:
         return folder
 
     config = {"output_dir": "out", "max_steps": workload.announced_steps or workload.steps, "bf16": True}
-    config |= {"per_device_train_batch_size": 4, "learning_rate": 1e-5 if workload.pretrained else 1e-3}
+    config |= {"per_device_train_batch_size": 4, "learning_rate": 1e-3}
     config |= {"logging_steps": 5, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     extras: dict[str, Any] = {}
     if workload.trainer in ("GRPO", "RLOO"):
@@ -84,7 +83,7 @@ def build(workload: Workload) -> Any:
         config["max_completion_length"] = 32
         extras["teacher_model"] = saved("teacher", seed=1)
     trainer = getattr(trl, f"{workload.trainer}Trainer")(
-        model=workload.pretrained or saved("model", scalar_head=workload.trainer == "Reward"),
+        model=saved("model", scalar_head=workload.trainer == "Reward"),
         args=getattr(trl, f"{workload.trainer}Config")(**config | workload.config),
         train_dataset=make_dataset(workload),
         processing_class=tiny.make_tokenizer(),

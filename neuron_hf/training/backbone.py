@@ -61,7 +61,9 @@ class Backbone:
 
     def run(self, ids: np.ndarray, positions: np.ndarray, layers_a_program: int, with_routers: bool) -> Left:
         architecture, table = self._architecture, self._architecture.backbone.get_input_embeddings()
-        own_ids = [each.placed.take(ids) for each in self._passes]
+        # Spare slots repeat a real token. The pad's embedding may be zero, which would tie every router's scores.
+        first = self._passes[0].placed.take(ids)[0]
+        own_ids = [each.placed.take(ids, spare=first) for each in self._passes]
         embedded = layers.within(
             [table], partial(self._look_up, table, upload(self.pieces.on_host(own_ids)[:, self._rank]))
         )()
