@@ -81,7 +81,9 @@ def test_the_planner_follows_the_measured_times(on_hardware):
     def shapes(**times):
         verified.write(verified.Record(times=times))
         verified.in_force.cache_clear()
-        return make_plan([Examples.of_columns([lengths], lengths, 8)], Run(cost_model.QWEN3_0_6B, 500, passes=4)).shapes
+        return make_plan(
+            [Examples.of_columns([lengths], lengths, 8)], Run(cost_model.QWEN3_0_6B, 5000, passes=4)
+        ).shapes
 
     assumed = shapes()
     assert shapes(shape_compile=70.0, graph_launch=1e-3) == assumed  # as two machines of one kind would differ
