@@ -82,14 +82,14 @@ def test_the_planner_follows_the_measured_times(on_hardware):
         verified.write(verified.Record(times=times))
         verified.in_force.cache_clear()
         return make_plan(
-            [Examples.of_columns([lengths], lengths, 8)], Run(cost_model.QWEN3_0_6B, 5000, passes=4)
+            [Examples.of_columns([lengths], lengths, 8)], Run(cost_model.QWEN3_0_6B, 1500, passes=4)
         ).shapes
 
     assumed = shapes()
     assert shapes(shape_compile=70.0, graph_launch=1e-3) == assumed  # as two machines of one kind would differ
     assert len(shapes(shape_compile=600.0)) < len(assumed) < len(shapes(shape_compile=6.0))
     assert len(shapes(layer_flops_a_second=2e14)) < len(assumed)
-    assert len(shapes(graph_launch=0.1)) == 1
+    assert shapes(graph_launch=0.1)[0].length > 4 * assumed[0].length  # fewer passes
 
 
 @pytest.mark.parametrize(
