@@ -55,6 +55,7 @@ def logged_at_two_rates():
     return results, merged.generate(ids, max_new_tokens=3, min_new_tokens=3).shape
 
 
+@pytest.mark.full
 def test_the_rate_of_logging_changes_nothing_and_the_adapter_then_merges():
     (often, seldom), generated = processes.call(processes.NEURON, logged_at_two_rates).value
     assert np.array_equal(often[0], seldom[0])
@@ -74,6 +75,7 @@ def whole_job(cache):
     return programs, backend.counters()
 
 
+@pytest.mark.full
 def test_more_evaluation_compiles_nothing_and_nor_does_a_second_run(tmp_path):
     def run():
         return processes.call(processes.NEURON, whole_job, str(tmp_path)).value

@@ -236,6 +236,7 @@ def losses_beside_a_generating_thread(generates, config=None):
     ],
     ids=["fixed", "own loss", "twenty runs"],
 )
+@pytest.mark.full
 def test_a_thread_can_generate_during_training(runs, config):
     alone = processes.call(processes.NEURON, losses_beside_a_generating_thread, False, config).value[0]
     for _ in range(runs):
