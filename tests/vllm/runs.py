@@ -1,5 +1,8 @@
 """Real trainers against the test server."""
 
+import multiprocessing
+import pickle
+import socket
 from pathlib import Path
 
 import peft
@@ -110,3 +113,17 @@ def loads(server):
         for route, body in server.requests
         if route == "/v1/load_lora_adapter" or (route == "/collective_rpc" and body["method"] == "neuron_hf_load")
     ]
+
+
+def on_two_ranks(server, main, *args):
+    """Each rank runs `main(rank, port, url, *args)`, which writes its result. Returns those, and the server's loads."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=main, args=(rank, port, server.url, *args)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    with server:  # only now: a fork does not copy threads
+        for process in ranks:
+            process.join()
+    return [pickle.loads(Path(f"result{rank}").read_bytes()) for rank in range(2)], loads(server)

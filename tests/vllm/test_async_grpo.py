@@ -2,7 +2,6 @@ import base64
 import multiprocessing
 import os
 import pickle
-import socket
 import traceback
 from pathlib import Path
 
@@ -214,16 +213,7 @@ def _rank(rank, port, url, options):
 
 def on_two_ranks(**options):
     server = async_runs.make_server()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=_rank, args=(rank, port, server.url, options)) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    with server:  # only now: a fork does not copy threads
-        for process in ranks:
-            process.join()
-    return [pickle.loads(Path(f"result{rank}").read_bytes()) for rank in range(2)], runs.loads(server)
+    return runs.on_two_ranks(server, _rank, options)
 
 
 @full

@@ -1,9 +1,7 @@
 import base64
 import importlib.util
-import multiprocessing
 import os
 import pickle
-import socket
 import traceback
 from pathlib import Path
 
@@ -275,16 +273,7 @@ def on_two_ranks(job=train_and_report, refuses=False, **options):
 
     server = runs.make_server()
     server.fault = fault
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=_rank, args=(rank, port, server.url, job, options)) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    with server:  # only now: a fork does not copy threads
-        for process in ranks:
-            process.join()
-    return [pickle.loads(Path(f"result{rank}").read_bytes()) for rank in range(2)], runs.loads(server)
+    return runs.on_two_ranks(server, _rank, job, options)
 
 
 @full

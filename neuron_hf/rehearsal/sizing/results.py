@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -89,19 +90,16 @@ class Sizing:
             lines += [*wording.estimate_lines(self.estimates), ""]
         lines += [wording.data(self.data)] if self.data else []
         lines += [f"Assumed: {text}." for text in self.assumptions]
-        return "\n".join([*lines, *self._verdict(), *self._in_four_bits(), *self._when_shorter()])
+        return "\n".join([*lines, *self._verdict(), *self._other_ways()])
 
-    def _when_shorter(self) -> list[str]:
-        if (other := self.shorter) is None:
-            return []
-        peak = f"{other.peak_bytes / GIB:.2f} GiB on {other.hardware}"
-        return [f"A shorter length cuts more text, and peaks at {peak}:", f"  {shlex.join(other.overrides)}"]
-
-    def _in_four_bits(self) -> list[str]:
-        if (other := self.quantized) is None:
-            return []
-        peak = f"{other.peak_bytes / GIB:.2f} GiB on {other.hardware}"
-        return [f"Frozen weights in 4 bits change the maths, and peak at {peak}:", f"  {shlex.join(other.overrides)}"]
+    def _other_ways(self) -> Iterator[str]:
+        for way, other in (
+            ("Frozen weights in 4 bits change the maths, and peak", self.quantized),
+            ("A shorter length cuts more text, and peaks", self.shorter),
+        ):
+            if other is not None:
+                yield f"{way} at {other.peak_bytes / GIB:.2f} GiB on {other.hardware}:"
+                yield f"  {shlex.join(other.overrides)}"
 
     def _verdict(self) -> list[str]:
         if self.fits:
