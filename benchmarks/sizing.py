@@ -43,7 +43,7 @@ CASES = {
     "Qwen3, fp32 with bf16 autocast": Case("qwen3"),
     "Llama, tied, LoRA on bf16, no checkpointing": Case("llama", (*LORA, "gradient_checkpointing=false")),
     "Qwen3-MoE": Case("qwen3_moe", dimensions=EXPERTS),
-    "Mistral, a window that needs plain attention": Case("mistral", dimensions=MANY_HEADS),
+    "Mistral, a window and many heads": Case("mistral", dimensions=MANY_HEADS),
     "Qwen3, DPO": Case("qwen3", trainer="dpo"),
     "Qwen3, GRPO with a reference": Case("qwen3", GROUPS, trainer="grpo"),
     "Qwen3, GRPO with its peak in generation": Case(

@@ -36,7 +36,7 @@ from neuron_hf.shapes import cost_model
 from neuron_hf.shapes.work import work_of
 from neuron_hf.trainer_patches.trainer.fixed import passes
 from neuron_hf.trainer_patches.trainer.trl_trainers import GENERATING
-from neuron_hf.training import keeping
+from neuron_hf.training import keeping, layout
 from neuron_hf.training.boundary import text_models
 
 STEPS = 2  # the optimizer's state is there only from the second on
@@ -71,6 +71,8 @@ def join(recipe: Recipe, folder: Path) -> Memory:
         os.environ.update(_launch_variables(recipe, folder))
         fake_group.join(recipe.hardware.cores, recipe.hardware.cores_per_node)
     _skip_loading(ExitStack())
+    # The made-up rows are all alike, and would be computed once.
+    wrap(layout, "grow_trees", lambda original, spans, _, limits: original(spans, None, limits), ExitStack())
     return memory
 
 
