@@ -96,7 +96,9 @@ class Engine:
         config.stop_strings = None  # they need the call's tokenizer, and select no program
         one_token = torch.zeros(1, 1, dtype=torch.long)
         try:
-            options = read_options(self._model(), 1, None, one_token, config, attention_mask=one_token + 1)
+            options = read_options(
+                self._model(), self.architecture, None, one_token, config, attention_mask=one_token + 1
+            )
             sampling, returned, new_tokens = options.sampling, len(options.prompts), options.new_tokens
         except Unsupported:
             try:
@@ -152,7 +154,8 @@ class Engine:
         )
         if min(limits) < 1:
             raise too_long
-        requests = [Request(*fields) for fields in zip(options.prompts, limits, options.embedded, strict=True)]
+        rows = zip(options.prompts, limits, options.embedded, options.adapters, strict=True)
+        requests = [Request(*fields) for fields in rows]
         transcript = Transcript(options, requests)
         self.run(requests, options.sampling, options.stop_tokens, dtype=dtype, after_burst=transcript.advance)
         sequences = transcript.close()
@@ -183,7 +186,11 @@ class Engine:
         with self.gathered(settings.autocast):
             # Requests that outgrow the cache go on under a larger plan, with what they have written as their prompt.
             while unfinished := [request for request in requests if not request.finished]:
-                plan = self._plan_holding(self._need_of(unfinished, sys.maxsize if self._dtype else _HORIZON), settings)
+                is_cached = any(request.embedded and request.embedded.cached for request in unfinished)  # only once
+                need = self._need_of(unfinished, sys.maxsize if self._dtype or is_cached else _HORIZON)
+                settings = settings._replace(adapter=unfinished[0].adapter, takes_cached=is_cached)
+                unfinished = [request for request in unfinished if request.adapter == settings.adapter]
+                plan = self._plan_holding(need, settings)
                 for job in self._warm_up_jobs(plan, settings):
                     job()
                 with own_modes(settings.autocast):
@@ -210,7 +217,7 @@ class Engine:
     def _need_of(self, requests: Sequence[Request], horizon: int) -> Need:
         """For at most `horizon` more tokens each, or as many again as each has."""
         drops_out = inspection.drops_out(self._model())
-        copies = Counter(each if drops_out else each.content for each in requests)
+        copies = Counter(each if drops_out else (each.content, each.adapter) for each in requests)
         new_tokens = max(min(each.remaining, max(horizon, len(each.tokens))) for each in requests)
         lengths = [each.position + 1 for each in requests]
         return Need(len(requests), lengths, max(lengths), new_tokens, min(copies.values()))
@@ -249,7 +256,10 @@ class Engine:
         sampling = settings.sampling
 
         def key(width: int, size: int) -> tuple[object, ...]:
-            program = settings._replace(sampling=None), sampling and sampling.program
+            program = (
+                settings._replace(sampling=None, takes_cached=settings.takes_cached and not width),
+                sampling and sampling.program,
+            )
             return plan, program, inspection.drops_out(self._model()), width, size
 
         def job(width: int, size: int) -> None:
@@ -303,7 +313,7 @@ class Engine:
 
 
 def _examined(model: PreTrainedModel) -> Architecture:
-    architecture = examine(model, may_recur=True)
+    architecture = examine(model, generates=True)
     if model.get_output_embeddings() is None:
         raise Unsupported(f"{type(model).__name__} has no language-model head")
     if any(weight.device.type != DEVICE for weight in model.parameters()):

@@ -10,6 +10,8 @@ from transformers.generation import BaseStreamer, GenerationMode
 
 from neuron_hf.generation import embeddings
 from neuron_hf.generation.sampler import Sampling
+from neuron_hf.model import per_row
+from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.inspection import Unsupported
 
 PROMPT_ARGUMENTS = ("inputs", "input_ids", "attention_mask", "inputs_embeds")
@@ -45,6 +47,7 @@ class Options:
     ids: torch.Tensor  # [rows, width] on the host, left-padded; a prompt is repeated for each sequence to return
     prompts: list[tuple[int, ...]]
     embedded: Sequence[embeddings.Embedded | None]
+    adapters: Sequence[str | None]  # None is whichever the model has active
     new_tokens: int
     sampling: Sampling
     criteria: hf.StoppingCriteriaList
@@ -62,8 +65,8 @@ class Stepped:
 
 def read_options(
     model: hf.PreTrainedModel,
-    axes: int,
-    first_call: Callable[[], dict[str, Any]] | None,
+    architecture: Architecture,
+    first_call: Callable[[], embeddings.FirstCall] | None,
     /,
     inputs: torch.Tensor | None = None,
     generation_config: hf.GenerationConfig | None = None,
@@ -75,7 +78,7 @@ def read_options(
 ) -> Options:
     """Takes the arguments of `generate`, by name and with `PROMPT_ARGUMENTS` on the host. Raises `Unsupported`.
 
-    A model with towers has a `first_call`, which gives its decoder's arguments. Positions have so many `axes`.
+    A model with towers has a `first_call`, which gives its decoder's arguments.
     """
     sources = (generation_config, model.generation_config)
     defaults = {
@@ -107,13 +110,18 @@ def read_options(
     sampling, mask = _sampling(processors, config.do_sample, width), mask.repeat_interleave(copies, dim=0)
     embedded: Sequence[embeddings.Embedded | None] = [None] * len(mask)
     if first_call and (for_towers or given is not None):
-        embedded = embeddings.read(first_call(), mask, axes, has_ids)
+        embedded = embeddings.read(first_call(), mask, architecture, has_ids)
     elif given is not None:
-        embedded = embeddings.read({"inputs_embeds": given.repeat_interleave(copies, dim=0)}, mask, axes, has_ids)
+        call = embeddings.FirstCall({"inputs_embeds": given.repeat_interleave(copies, dim=0)})
+        embedded = embeddings.read(call, mask, architecture, has_ids)
+    adapters = per_row.adapter_names(model) or [None] * len(mask)
+    if len(adapters) != len(mask):
+        raise Unsupported("`adapter_names` does not have one name for each row")
     return Options(
         ids=ids.long().repeat_interleave(copies, dim=0),
         prompts=[prompt for prompt in prompts for _ in range(copies)],
         embedded=embedded,
+        adapters=adapters,
         new_tokens=max(1, criteria.max_length - width),
         sampling=sampling,
         criteria=criteria,
@@ -130,6 +138,8 @@ def read_stepped(
     **kwargs: object,
 ) -> Stepped:
     """For a call in which stock chooses the tokens, from the engine's logits. Raises `Unsupported`."""
+    if per_row.adapter_names(model):
+        raise Unsupported("the engine takes `adapter_names` only where it chooses the tokens itself")
     kwargs = {name: value for name, value in kwargs.items() if name not in _FOR_THE_HOST}
     config, unused = model._prepare_generation_config(generation_config, **kwargs)
     ids, _, prompts = _read_prompts(model, inputs, config, unused, _KNOWN | _ON_THE_HOST, _STEPPED_MODES)

@@ -1,6 +1,6 @@
 """Lays new prompts end to end, as training lays its sequences, so that their prefill gets the flash kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +41,8 @@ def passes(
         return []
     batch = len(prompts), max(sizes)
     tokens, is_real = np.zeros((2 + axes, *batch), int), np.zeros(batch, int)
-    spare = {x.window: plan.pools(x.window)[0] * plan.prompt_page for x in structure.attention if x}
-    cells = {window: np.full(batch, cell) for window, cell in spare.items()}  # counted through a pool's pages
+    spare = {x.window: _spare_cell(plan, x.window) for x in structure.attention if x}
+    cells = {window: np.full(batch, cell) for window, cell in spare.items()}
     for row, ((prompt, _, request), size) in enumerate(zip(prompts, sizes, strict=True)):
         real = slice(size - prompt.length, size)
         is_real[row, real], tokens[0, row, real], tokens[2:, row, real] = 1, request.text[:-1], range(prompt.length)
@@ -52,8 +52,7 @@ def passes(
             tokens[2:, row, real] += embedded.shift
             tokens[1, row, given], tokens[2:, row, given] = 1, embedded.positions[:, :count].numpy()
         for window, own in cells.items():
-            kept = np.array(prompt.pages[window], int)[:, None] * plan.prompt_page + np.arange(plan.prompt_page)
-            own[row, real.start + prompt.start(window) : size] = kept.ravel()[: prompt.length - prompt.start(window)]
+            own[row, real.start + prompt.start(window) : size] = _cells(prompt, plan, window)
 
     spans = [Span(row, 0, size) for row, size in enumerate(sizes) if size]
     sequences = Sequences(spans, batch, None, structure.windows, is_real if recurs else None)
@@ -75,6 +74,34 @@ def passes(
         segments = [(_uploaded(mask), _uploaded(route)) for mask, route in zip(masks, routes, strict=False)]
         found.append(Pass(_uploaded(own), upload(embeddings) if width else None, rows, writes, segments))
     return found
+
+
+def cached(
+    prompts: Sequence[tuple[Prompt, int, Any]], plan: Plan, architecture: Architecture
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """For prompts that come with their keys and values: a layer, and pieces of one size to write into its pool."""
+    size = plan.prefills[-1]
+    for index, layer in enumerate(architecture.structure.attention if prompts else ()):
+        assert layer is not None
+        own = [(prompt, request.embedded.cached[index]) for prompt, _, request in prompts if request.embedded]
+        cells = np.concatenate([np.zeros(0, int), *(_cells(prompt, plan, layer.window) for prompt, _ in own)])
+        total = round_up(max(len(cells), 1), size)
+        parts = [torch.zeros(total, layer.key_heads, width) for width in (layer.key_size, layer.value_size)]
+        for kind, part in enumerate(parts if own else ()):
+            part[: len(cells)] = torch.cat([pair[kind][x.start(layer.window) : x.length] for x, pair in own])
+        cells = np.pad(cells, (0, total - len(cells)), constant_values=_spare_cell(plan, layer.window))
+        for piece, keys, values in zip(cells.reshape(-1, size), *(x.split(size) for x in parts), strict=True):
+            yield index, _uploaded(np.stack(np.divmod(piece, plan.prompt_page))), upload(keys), upload(values)
+
+
+def _cells(prompt: Prompt, plan: Plan, window: Window) -> np.ndarray:
+    """Of the tokens that the window keeps, counted through a pool's pages."""
+    cells = np.array(prompt.pages[window], int)[:, None] * plan.prompt_page + np.arange(plan.prompt_page)
+    return cells.ravel()[: prompt.length - prompt.start(window)]
+
+
+def _spare_cell(plan: Plan, window: Window) -> int:
+    return plan.pools(window)[0] * plan.prompt_page
 
 
 def _uploaded(values: np.ndarray) -> torch.Tensor:

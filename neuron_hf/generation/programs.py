@@ -126,6 +126,11 @@ def prefill(
     return hidden
 
 
+@region("the writing of cached prompts")
+def write_prompts(pools: Any, writes: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+    pools[0].write(attention.cells(writes[0], writes[1], keys.size(1)), keys, values)
+
+
 @region("the prefill of a recurrent layer")
 def prefill_segment(
     layer: Layer,
@@ -138,7 +143,7 @@ def prefill_segment(
     """In place, on one segment of a prompt. `route` has its slot, and whether it goes on from an earlier segment."""
     slot, given = route[:1], arguments | {"attention_mask": mask}
     states = {key: torch.where(route[1] != 0, x.index_select(0, slot), 0.0) for key, x in layer.states.items()}
-    output, _, states = recurrence.advance(
+    output, states = recurrence.advance(
         layer.forward, layer.module, seed, hidden, given, layer.cache_name or "", states
     )
     for key, state in states.items():
@@ -170,9 +175,7 @@ def decode(
             hidden = run_layer(layer.forward, layer.module, partial(attend, layer), seed, (hidden, *args), kwargs)
             continue
         states = {key: state[:rows].clone() for key, state in layer.states.items()}
-        hidden, _, states = recurrence.advance(
-            layer.forward, layer.module, seed, hidden, kwargs, layer.cache_name, states
-        )
+        hidden, states = recurrence.advance(layer.forward, layer.module, seed, hidden, kwargs, layer.cache_name, states)
         for key, state in states.items():
             layer.states[key][:rows].copy_(state)
     return hidden

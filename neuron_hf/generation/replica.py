@@ -8,15 +8,18 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from neuron_hf.backend.regions import region
-from neuron_hf.model import copies, experts, inspection, origins, quantized
+from neuron_hf.model import copies, experts, inspection, origins, per_row, quantized
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.training.layers import Call
 
 
 class Replica:
-    def __init__(self, model: PreTrainedModel, architecture: Architecture, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, architecture: Architecture, dtype: torch.dtype | None, adapter: str | None = None
+    ) -> None:
         """With a `dtype`, the weights that autocast would cast at every call are cast here."""
+        self._adapter = adapter
         self.drops_out = inspection.drops_out(model)
         self.layers = [self._copy(layer) for layer in architecture.layers]
         self.norm = nn.Sequential(*map(self._copy, architecture.tail))
@@ -33,6 +36,8 @@ class Replica:
     def _copy(self, module: nn.Module, replacements: dict[nn.Module, nn.Module] | None = None) -> nn.Module:
         """Neither a mode that changes nothing, nor whether a weight trains, must select another program."""
         result = copies.with_interfaces(module, replacements or {})
+        if self._adapter is not None:
+            per_row.select(result, self._adapter)
         for part in result.modules():
             part.training &= self.drops_out
             part._parameters.update({name: _frozen(weight) for name, weight in part._parameters.items()})

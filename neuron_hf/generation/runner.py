@@ -42,6 +42,8 @@ class Settings(NamedTuple):
     autocast: torch.dtype | None  # None runs each weight in its own dtype
     logprobs: bool = False
     takes_embeddings: bool = False
+    takes_cached: bool = False  # the prompts come with their keys and values
+    adapter: str | None = None
 
 
 def cache_dtype(architecture: Architecture, autocast: torch.dtype | None) -> torch.dtype:
@@ -75,7 +77,7 @@ class Runner:
         settings: Settings,
         gathered: Gathered | None,
     ) -> None:
-        replica, structure = Replica(model, architecture, settings.autocast), architecture.structure
+        replica, structure = Replica(model, architecture, settings.autocast, settings.adapter), architecture.structure
         self.plan, self.drops_out, self.modes = plan, replica.drops_out, functools.partial(own_modes, settings.autocast)
         self.pages = Pages(plan, [each.window for each in structure.attention if each], any(structure.states))
         self.is_compiling = False
@@ -121,10 +123,13 @@ class Runner:
         width = (
             self._architecture.backbone.get_input_embeddings().weight.size(1) if self._settings.takes_embeddings else 0
         )
-        passes = prefill.passes(prompts, self.plan, self._architecture, width, shortest_pass)
-        with self._sweeps(len(passes)) if passes else nullcontext():
-            for own in passes:
-                self._prefill(own)
+        if self._settings.takes_cached:
+            for layer, writes, keys, values in prefill.cached(prompts, self.plan, self._architecture):
+                programs.write_prompts(self._layers[layer].pools, writes, keys, values)
+        elif passes := prefill.passes(prompts, self.plan, self._architecture, width, shortest_pass):
+            with self._sweeps(len(passes)):
+                for own in passes:
+                    self._prefill(own)
         for routes in pending.copies:
             self.copy(routes)
 

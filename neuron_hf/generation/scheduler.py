@@ -17,6 +17,7 @@ class Request:
     prompt: tuple[int, ...]
     limit: int  # new tokens at most
     embedded: "Embedded | None" = None
+    adapter: str | None = None
     seed: tuple[int, int] = (0, 0)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)

@@ -1,20 +1,23 @@
 """Runs stock `generate`, and answers on the device that the caller's inputs came from."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
-from neuron_hf.backend import modes
-from neuron_hf.model import copies
+from neuron_hf.backend import DEVICE, modes
+from neuron_hf.generation.embeddings import Cached, FirstCall
+from neuron_hf.model import copies, shards
 from neuron_hf.model.inspection import Unsupported
+from neuron_hf.model.recurrence import CACHE_NAMES
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.training import mixing
-from neuron_hf.training.rows.blocks import Shared
+from neuron_hf.training.rows.calls import Shared
 
 Arguments = dict[str, Any]
 
@@ -40,12 +43,33 @@ class _Reached(Exception):
 
 
 def first_call(
-    stock: Callable[..., Any], model: PreTrainedModel, decoder: str, arguments: Arguments, mode: mixing.Mixing | None
-) -> Arguments:
+    stock: Callable[..., Any],
+    model: PreTrainedModel,
+    decoder: str,
+    arguments: Arguments,
+    mode: mixing.Mixing | None,
+    dtype: torch.dtype | None,
+) -> FirstCall:
     """What stock `generate` would hand to the `decoder` in the base model. The towers run as they do in training."""
 
     def reached(*args: object, **kwargs: object) -> None:
-        raise _Reached(_moved(kwargs, mixing.HOST) | {"positional arguments": args or None})
+        if args:
+            raise Unsupported("its decoder is given positional arguments")
+        raise _Reached(_moved(kwargs, mixing.HOST))
+
+    @contextmanager
+    def in_the_model() -> Iterator[None]:
+        with (
+            mixing.Mixing(mode.plan if mode else _PLAN, set()) as own,
+            mixing.inside_a_model(own, Shared(is_stock=True, may_repeat_images=True)),
+        ):
+            yield
+
+    def run(given: Arguments) -> Cached:
+        name, cache = next((x for x in CACHE_NAMES if x in given), CACHE_NAMES[0]), DynamicCache()  # with no windows
+        with torch.no_grad(), torch.autocast(DEVICE, dtype, enabled=dtype is not None), in_the_model():
+            model.base_model.get_submodule(decoder)(**given | {name: cache, "use_cache": True})
+            return [(layer.keys + 0, layer.values + 0) for layer in cache.layers if layer.is_initialized]
 
     stand_in = part = copies.shallow(model)
     for name in (model.base_model_prefix, *decoder.split(".")):
@@ -53,13 +77,13 @@ def first_call(
         part = part.get_submodule(name)
     vars(part)["forward"] = reached
     try:
-        with (
-            mixing.Mixing(mode.plan if mode else _PLAN, set()) as own,
-            mixing.inside_a_model(own, Shared(is_stock=True, repeats_images=True)),
-        ):
+        with in_the_model():
             on_host(stock, stand_in, {name: x for name, x in arguments.items() if name != "streamer"}, mixing.HOST)
     except _Reached as call:
-        return call.args[0]
+        # A mask that was built for a static cache has room for more than the prompt.
+        caches = [x for x in call.args[0].values() if isinstance(x, Cache)]
+        is_whole = not any(x.is_compileable for x in caches) and not shards.is_sharded(model)
+        return FirstCall(call.args[0], partial(run, call.args[0]) if is_whole else None)
     raise Unsupported("it never calls its decoder")
 
 

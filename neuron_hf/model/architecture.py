@@ -47,16 +47,16 @@ class Architecture:
         return self.config._attn_implementation == "eager"
 
 
-def examine(model: PreTrainedModel, outermost: nn.Module | None = None, may_recur: bool = False) -> Architecture:
+def examine(model: PreTrainedModel, outermost: nn.Module | None = None, generates: bool = False) -> Architecture:
     """Raises `Unsupported`. `model` is a Transformers model with a head, and `outermost` the adapter around it."""
     if not isinstance(model, PreTrainedModel):
         raise Unsupported(f"{type(model).__name__} is no Transformers model")
-    if change := inspection.change_in(outermost or model):
+    if change := inspection.change_in(outermost or model, generates=generates):
         raise Unsupported(change)
     _check_sharding(model)
     _check_options(model.config.get_text_config())
     structure = discovery.structure_of(shards.own_class(model), model.config)
-    if any(structure.states) and not may_recur:
+    if any(structure.states) and not generates:
         raise Unsupported(f"{shards.own_class(model).__name__} cannot be packed: it has recurrent layers")
     architecture = Architecture(model.base_model.get_submodule(structure.decoder), structure)
     if discovery.own_scales(model) != structure.scales:
@@ -112,7 +112,7 @@ def _check_layers(layers: tuple[nn.Module, ...], config: PreTrainedConfig, struc
             state = vars(part)
             if part is not layer and not experts.are_stacked(part) and isinstance(part, FSDPModule):
                 raise Unsupported("FSDP shards the parts of a layer one by one")
-            if state.get("layer_idx", index) != index:
+            if state.get("layer_idx") not in (None, index):
                 raise Unsupported(f"layer {state['layer_idx']} has been moved to place {index}")
             if state.get("config", config)._attn_implementation != config._attn_implementation:
                 raise Unsupported(f"layer {index} has another attn_implementation than the model")

@@ -17,7 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from neuron_hf.model import interception, noise, origins, quantized, shards
+from neuron_hf.model import interception, noise, origins, per_row, quantized, shards
 
 NEFTUNE_HOOK = "neftune_post_forward_hook"
 CASTING_HOOK = "cast_outputs_to_original_dtype"  # with `_CASTING_FORWARD`, TRL's fp32 head
@@ -38,6 +38,7 @@ _GLOBAL_HOOKS = {
 # Each treats every token alone, wherever it is put.
 _TOKEN_WISE = frozenset(
     {nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.SiLU, nn.GELU, nn.ReLU, nn.Tanh}
+    | {nn.Sigmoid, nn.LeakyReLU, nn.ReLU6, nn.Hardswish}
     | {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict}
 )
 # PEFT's other methods are tried on the host. These also wrap experts, norms and convolutions, which that cannot do.
@@ -63,12 +64,13 @@ class Unsupported(Exception):
     """This model or call cannot be put on fixed shapes with the same result. The message says why."""
 
 
-def change_in(model: nn.Module, family: str = "") -> str | None:
+def change_in(model: nn.Module, family: str = "", generates: bool = False) -> str | None:
     """The first thing found that keeps the model from being one that Transformers and PEFT built and we have read.
 
-    For a part of a model, `family` is the module that defines the model.
+    For a part of a model, `family` is the module that defines the model. One that `generates` may have an adapter
+    for each row.
     """
-    return next(_Inspection().findings(model, family), None)
+    return next(_Inspection(generates).findings(model, family), None)
 
 
 def drops_out(module: nn.Module) -> bool:
@@ -91,7 +93,8 @@ def is_hook(hook: Callable[..., object], name: str) -> bool:
 
 
 class _Inspection:
-    def __init__(self) -> None:
+    def __init__(self, generates: bool) -> None:
+        self._generates = generates
         self._seen: set[object] = set()  # classes, namespaces and implementations
         self._adapters: dict[str, nn.Module] = {}  # by path, those that have to be tried
 
@@ -121,7 +124,7 @@ class _Inspection:
         yield from self._of_class(cls)
         for table, kind in _HOOKS.items():
             for hook in state[table].values():
-                if not _is_harmless(hook):
+                if not (_is_harmless(hook) or (self._generates and per_row.is_hook(hook, module))):
                     yield f"`{path}` has the {kind} `{origins.foreign(hook) or _name_of(hook)}`"
         if not cls.__module__.startswith(_WRAPPER_HOMES) and any(map(callable, state.values())):
             yield from (f"the `{name}` of `{path}` has been replaced" for name in _replaced_on(module))

@@ -14,6 +14,8 @@ from neuron_hf.model.experts import are_stacked, are_static, blocked_experts
 
 IMPLEMENTATION = "neuron_hf"  # Transformers builds no attention mask for a name that it does not know
 ATTENTION = {"_attn_implementation_internal": IMPLEMENTATION}
+_UNSPLIT = f"{IMPLEMENTATION}_flash"  # under any other name, a tower calls attention once for each image
+UNSPLIT_ATTENTION = {"_attn_implementation_internal": _UNSPLIT}
 SETTINGS = ATTENTION | {"_experts_implementation_internal": IMPLEMENTATION}
 
 # (attention module, query, key, value, **stock options) -> [batch, length, heads, head size]
@@ -31,6 +33,10 @@ def experts_settings(block: nn.Module) -> dict[str, str]:
 def bare_forward(module: nn.Module) -> LayerForward:
     """The class's forward without Transformers' decorators, which would break a compiled graph."""
     return inspect.unwrap(type(module).forward, stop=lambda outer: not origins.home(outer).startswith("transformers."))
+
+
+def hidden_of(output: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
+    return output[0] if isinstance(output, tuple) else output
 
 
 def dropout_from(seed: torch.Tensor | None) -> AbstractContextManager[object]:
@@ -66,4 +72,5 @@ def _attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(_UNSPLIT, _attention)
 ExpertsInterface.register(IMPLEMENTATION, blocked_experts)

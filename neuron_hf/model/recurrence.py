@@ -29,7 +29,7 @@ def state_of(layer: nn.Module, hidden: Tensor, arguments: Mapping[str, object]) 
     """From one call of a layer on the host. It raises if the layer takes no such cache."""
     forward = interfaces.bare_forward(layer)
     name = next((name for name in CACHE_NAMES if name in inspect.signature(forward).parameters), "cache")
-    states = advance(forward, layer, None, hidden, arguments, name, {})[2]
+    states = advance(forward, layer, None, hidden, arguments, name, {})[1]
     return State(name, tuple((key, tuple(state.shape[1:])) for key, state in states.items()))
 
 
@@ -41,13 +41,12 @@ def advance(
     arguments: Mapping[str, object],
     cache_name: str,
     states: dict[str, Tensor],
-) -> tuple[Tensor, int, dict[str, Tensor]]:
-    """The output, the length of the tuple that it came in, if any, and the states after these tokens."""
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The output, and the states after these tokens."""
     cache = Carried(states)
     with interfaces.dropout_from(seed), _AsProducts():
         output = forward(module, hidden, **{**arguments, cache_name: cache})
-    states = {key: state.float().contiguous() for key, state in cache.states.items()}
-    return (output[0], len(output), states) if isinstance(output, tuple) else (output, 0, states)
+    return interfaces.hidden_of(output), {key: state.float().contiguous() for key, state in cache.states.items()}
 
 
 def bare_arguments(layer: nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, object]:

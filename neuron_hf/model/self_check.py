@@ -119,7 +119,7 @@ def _carried(
     states = (state := recurrence.state_of(layer, given, arguments)).zeros(1, "cpu")
     for part in (slice(2, 8), slice(8, _WIDTH - 1), slice(_WIDTH - 1, None)):
         masked = arguments | {"attention_mask": sample.mask[:1, part] if part.stop else None}
-        output, _, states = recurrence.advance(forward, layer, None, given[:1, part], masked, state.argument, states)
+        output, states = recurrence.advance(forward, layer, None, given[:1, part], masked, state.argument, states)
         found.append(output)
     if not agree(torch.cat(found, 1)[:, _PADS - 2 :], expected[:1, _PADS:], given[:1, _PADS:]):
         raise Unsupported("a recurrent layer cannot go on from a carried state")

@@ -14,8 +14,25 @@ _aten = torch.ops.aten
 _BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
+class _WithoutReads(TorchFunctionMode):
+    """On the host these take no op."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if func in (Tensor.tolist, Tensor.numpy):
+            raise Unsupported(f"what it does depends on its values, through `{func.__name__}`")
+        return func(*args, **kwargs or {})
+
+
 class StaticOps(TorchDispatchMode):
     """Raises `Unsupported` at an op whose shape depends on values, or whose value Python reads."""
+
+    def __enter__(self) -> "StaticOps":
+        self._reads = _WithoutReads().__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._reads.__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if func in (_aten.index.Tensor, _aten.index_put_.default, _aten.index_put.default):

@@ -25,6 +25,7 @@ from neuron_hf.training.deferred import Deferred, device_tensors, filled
 from neuron_hf.training.deferred.scores import Scores
 from neuron_hf.training.mixing import Mixing
 from neuron_hf.training.rows import blocks
+from neuron_hf.training.rows.calls import Shared
 from neuron_hf.training.scorer import Scorer
 
 
@@ -46,11 +47,11 @@ def call_block(
         return original(block, *args, **kwargs)
     try:
         with modes.suspended():
-            return blocks.call(mode.plan, mode.shared or blocks.Shared(), block, args, kwargs)
+            return blocks.call(mode.plan, mode.shared or Shared(), block, args, kwargs)
     except Unsupported as reason:
         log.announce_once(f"{shards.own_class(block).__name__} runs op by op, between host and device: {reason}")
     filled(hidden)
-    with mixing.inside_a_model(mode, mode.shared or blocks.Shared()):
+    with mixing.inside_a_model(mode, mode.shared or Shared()):
         return original(block, *args, **kwargs)
 
 

@@ -25,7 +25,8 @@ from neuron_hf.training.deferred import deferred, device_tensors
 from neuron_hf.training.deferred.head import keep_heads
 from neuron_hf.training.head.split import Split
 from neuron_hf.training.mixing import Mixing
-from neuron_hf.training.rows import blocks, operations
+from neuron_hf.training.rows import operations
+from neuron_hf.training.rows.calls import Shared
 from neuron_hf.training.scorer import IGNORED, Batch, Scorer
 from neuron_hf.training.states import States
 
@@ -177,12 +178,10 @@ class Calls:
         arguments, config = _by_name(module, args, kwargs), self.model.config.get_text_config()
         is_never_masked = all(arguments.get(name) is None for name in ("attention_mask", "position_ids"))
         is_stock = ready is not None or not inspection.change_in(self.scorer.outermost)
-        shared = blocks.Shared(is_stock, is_never_masked and not getattr(config, "sliding_window", None))
+        shared = Shared(is_stock, is_never_masked and not getattr(config, "sliding_window", None))
         if ready is None and is_stock:
-            shared.real, shared.repeats_images = (
-                self._read_positions(arguments),
-                _repeats(arguments.get("pixel_values")),
-            )
+            shared.real = self._read_positions(arguments)
+            shared.may_repeat_images = _may_repeat(arguments.get("pixel_values"))
         run = partial(self._passed, forward, ready, *args, **kwargs)
         with mixing.inside_a_model(mode, shared), ExitStack() as stack:
             if ready is None:
@@ -244,9 +243,9 @@ def _by_name(module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> 
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-def _repeats(pixels: object) -> bool:
+def _may_repeat(pixels: object) -> bool:
     if not (isinstance(pixels, Tensor) and pixels.is_cpu and pixels.ndim > 3):
-        return False
+        return isinstance(pixels, Tensor)  # patches, of which only the tower knows the images
     images = pixels.detach().flatten(end_dim=-4).float()
     return len({hash(image.numpy().tobytes()) for image in images}) < len(images)
 
@@ -264,7 +263,8 @@ def _may_cache(backbone: PreTrainedModel, arguments: Arguments) -> bool:
 
 def _caches_unasked(backbone: PreTrainedModel, arguments: Arguments) -> bool:
     """With a cache, stock lets flattened samples attend to each other, so those keep theirs."""
-    if not (_may_cache(backbone, arguments) and "use_cache" in inspect.signature(type(backbone).forward).parameters):
+    names = inspect.signature(type(backbone).forward).parameters
+    if not (_may_cache(backbone, arguments) and ("use_cache" in names or ("kwargs" in names and "cache" in names))):
         return False
     is_encoder = not getattr(backbone.config, "is_decoder", True) or backbone.config.is_encoder_decoder
     is_tuple = arguments.get("return_dict") is False or not backbone.config.return_dict

@@ -64,7 +64,7 @@ class Group(NamedTuple):
             for (table, name, _), weight in zip(trained, own, strict=True):
                 table[name] = weight  # type: ignore[assignment]
             hidden = _run_layers(steps, rows[index], seeds[index], hidden, calls[index])
-            return hidden, *(table["logits"].flatten(end_dim=-2) for table in routers if table)  # PEFT may hold a spare
+            return hidden, *recorded_logits(routers)
 
         for index, hidden in enumerate(hiddens):
             forked = _Fork.apply(*rest) if rest else ()
@@ -104,6 +104,16 @@ def watch_router(router: nn.Module, index: int) -> Recorded:
     state.update(recorded={}, recorded_index=index)
     state["_forward_hooks"][0] = _record
     return state["recorded"]
+
+
+def watch_routers(layer: nn.Module, outputs: dict[int, int]) -> list[Recorded]:
+    """`outputs` has the place of each router's logits, by the router's place among the layer's modules."""
+    parts = list(layer.modules())
+    return [watch_router(parts[place], index) for place, index in outputs.items()]
+
+
+def recorded_logits(routers: Sequence[Recorded]) -> list[Tensor]:
+    return [table["logits"].flatten(end_dim=-2) for table in routers if table]  # PEFT may hold a spare
 
 
 def _record(router: nn.Module, args: object, output: Outputs) -> None:

@@ -19,7 +19,8 @@ from neuron_hf.patching import overridden
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.training.deferred import Deferred, filled
 from neuron_hf.training.deferred.head import keep_heads
-from neuron_hf.training.rows import blocks, operations
+from neuron_hf.training.rows import operations
+from neuron_hf.training.rows.calls import Shared
 
 HOST = torch.device("cpu")
 _LARGE = 2**22  # elements; a device operand up to this size goes to the host, where any shape is free
@@ -50,7 +51,7 @@ class Mixing(modes.OuterMode):
         super().__init__()
         self.plan, self.vocabularies, self.keeps_on_host = plan, vocabularies, keeps_on_host
         self.head_plan: Plan | None = None  # for a head that the trainer calls itself, if the run's plan foresaw that
-        self.shared: blocks.Shared | None = None  # during a model's call
+        self.shared: Shared | None = None  # during a model's call
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
@@ -135,7 +136,7 @@ def current() -> Mixing | None:
 
 
 @contextmanager
-def inside_a_model(mode: Mixing, shared: blocks.Shared) -> Iterator[None]:
+def inside_a_model(mode: Mixing, shared: Shared) -> Iterator[None]:
     """The model's own code runs on the host, in the precision that it would have on the device."""
     with overridden(mode, keeps_on_host=True, shared=shared), _as_it_is_on(DEVICE):
         yield

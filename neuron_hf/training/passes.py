@@ -64,7 +64,8 @@ class Dealer:
         variant = variant, sequences.unmasked is None, max(plan.piece, shapes[-1].tokens)
         if variant not in self._seen and torch.is_grad_enabled() and (plan.is_open or len(plan.worst) > 1):
             # The sums over passes compile now, and not at the first large batch. Autograd's second is in place.
-            rows = at_least(rows, [shapes[0].length] * (2 * shapes[0].rows + 1))
+            count, length = 2 * shapes[0].rows + 1, shapes[0].length
+            rows = at_least(rows, [length] * (count if plan.is_open else min(count, sum(plan.worst) // length)))
         programs = {variant, *((variant, row.length) for row in rows)}
         if ranks is not None:
             lengths = ranks.common_rows([row.length for row in rows], shapes[0].length, not programs <= self._seen)

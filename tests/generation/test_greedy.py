@@ -126,6 +126,18 @@ def test_lora_is_applied_and_can_be_switched_off():
     assert model.training
 
 
+def test_each_row_gets_the_adapter_that_it_names():
+    stock = peft.get_peft_model(
+        tiny.make_model(layers=1), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
+    stock.add_adapter("other", peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))
+    model, inputs = on_device(stock.eval()), batch(prompts(12) * 3 + prompts(40))
+    names = ["other", "__base__", "default", "other"]
+    rows = assert_same(stock, model, inputs, max_new_tokens=12, adapter_names=names).tolist()
+    assert len(set(map(tuple, rows))) == 4 and model.active_adapters == ["default"]
+    assert cost(lambda: model.generate(**inputs, max_new_tokens=12, adapter_names=names[::-1])).programs == 0
+
+
 def test_absolute_positions_are_used_to_the_last_and_no_further():
     stock, model = pair("gpt2", max_position_embeddings=40)
     inputs = batch(prompts(30, 3))

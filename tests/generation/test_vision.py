@@ -1,4 +1,4 @@
-"""Qwen2-VL on the engine. The inputs are laid out as its processor does, which itself would need torchvision."""
+"""Models with images on the engine. The inputs are laid out as their processors, which need torchvision, would."""
 
 import pytest
 import torch
@@ -23,6 +23,8 @@ def make_pair(family):
         tower |= {"embed_dim": 16, "hidden_size": 32}
     else:
         tower |= {"hidden_size": 16, "out_hidden_size": 32, "intermediate_size": 16, "window_size": 16}
+    if family == "qwen3_vl":  # it adds features of the image to its first layer
+        text["head_dim"], tower["deepstack_visual_indexes"] = 8, [0]
     tokens = {"vision_start_token_id": START, "image_token_id": IMAGE, "video_token_id": VIDEO}
     torch.manual_seed(0)
     config = hf.AutoConfig.for_model(family, text_config=text, vision_config=tower, **tokens)
@@ -30,7 +32,7 @@ def make_pair(family):
     return stock, on_device(stock)
 
 
-@pytest.fixture(scope="module", params=["qwen2_vl", pytest.param("qwen2_5_vl", marks=pytest.mark.full)])
+@pytest.fixture(scope="module", params=["qwen2_vl", "qwen3_vl", pytest.param("qwen2_5_vl", marks=pytest.mark.full)])
 def models(request):
     return make_pair(request.param)
 
@@ -63,13 +65,28 @@ def test_greedy_output_matches_stock(models, announcements):
     assert cost(lambda: model.generate(**again, **OPTIONS)).programs == 0
 
 
-def test_a_groups_image_is_encoded_once(models):
-    model, row = models[1], [3, (0, 4, 8), 2]
-    model.generate(**inputs(*[row] * 4), **OPTIONS)
-    one, four = (
-        cost(lambda n=n: model.generate(**inputs(*[row] * n), **OPTIONS | {"max_new_tokens": 1})) for n in (1, 4)
+def test_a_groups_image_is_encoded_once():
+    model, row = make_pair("qwen2_vl")[1], [3, (0, 16, 24), 2]
+    model.generate(**inputs(*[row] * 8), **OPTIONS)
+    one, eight = (
+        cost(lambda n=n: model.generate(**inputs(*[row] * n), **OPTIONS | {"max_new_tokens": 1})) for n in (1, 8)
     )
-    assert one.flops == four.flops
+    assert eight.flash_attentions == one.flash_attentions and eight.flops < 1.2 * one.flops  # the merger takes all
+
+
+def test_a_decoder_that_sees_an_image_in_both_directions_matches_stock(announcements):
+    text = tiny.make_config("gemma3_text", sliding_window=8).to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"image_size": 16, "patch_size": 4}
+    torch.manual_seed(0)
+    config = hf.Gemma3Config(text_config=text, vision_config=tower, mm_tokens_per_image=4, image_token_index=IMAGE)
+    stock = hf.Gemma3ForConditionalGeneration(config).eval()
+    torch.nn.init.normal_(stock.model.multi_modal_projector.mm_input_projection_weight)
+    given = batch([[*prompts(before)[0], *[IMAGE] * 4, *prompts(after)[0]] for before, after in ((20, 2), (1, 1))])
+    given |= {"token_type_ids": (given["input_ids"] == IMAGE).long(), "pixel_values": torch.randn(2, 3, 16, 16)}
+    model = on_device(stock)
+    assert model.generate(**given, **OPTIONS).tolist() == stock.generate(**given, **OPTIONS).tolist()
+    assert engine_for(model).usage.tokens and not any("warning" in line for line in announcements)
 
 
 def test_a_truncated_prompt_fails_as_in_stock(models):

@@ -1,4 +1,4 @@
-"""A tiny random Qwen2-VL, its processor, and datasets whose images all differ in size."""
+"""Tiny random Qwen-VL models, a processor, and datasets whose images all differ in size."""
 
 import random
 
@@ -24,20 +24,27 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% endif %}{% if message.role == 'assistant' %} <eos>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %} <assistant>{% endif %}"
 )
+_SIZES = {"hidden_size": 16, "out_hidden_size": 32, "intermediate_size": 16}
+_TOWERS = {
+    "qwen2_vl": {"embed_dim": 16, "hidden_size": 32},
+    "qwen2_5_vl": _SIZES | {"window_size": 16, "depth": 3, "fullatt_block_indexes": [1]},
+    "qwen3_vl": _SIZES | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+}
 
 
-def make_model():
+def make_model(family="qwen2_vl"):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     text = {"vocab_size": VIDEO + 1, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_parameters": rope, "initializer_range": 0.2}
     text |= {"pad_token_id": tiny.PAD, "eos_token_id": tiny.EOS, "bos_token_id": None}
-    vision = {"depth": 2, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": PATCH}
+    text |= {"head_dim": 8} if family == "qwen3_vl" else {}
+    vision = {"depth": 2, "num_heads": 2, "patch_size": PATCH, "initializer_range": 0.2} | _TOWERS[family]
     markers = {"vision_start_token_id": START, "vision_end_token_id": END, "image_token_id": IMAGE}
-    config = transformers.Qwen2VLConfig(
-        text_config=text, vision_config=vision | {"initializer_range": 0.2}, video_token_id=VIDEO, **markers
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text, vision_config=vision, video_token_id=VIDEO, **markers
     )
     torch.manual_seed(0)
-    return transformers.Qwen2VLForConditionalGeneration(config)
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def make_processor():

@@ -56,9 +56,9 @@ def _generate(original: Callable[..., Any], model: PreTrainedModel, *args: objec
             arguments, first_call = _fetched(arguments, PROMPT_ARGUMENTS), None
             if decoder := engine.architecture.structure.decoder:
                 stack.enter_context(engine.gathered(dtype))
-                first_call = partial(stock_calls.first_call, original, engine.model, decoder, arguments, mode)
+                first_call = partial(stock_calls.first_call, original, engine.model, decoder, arguments, mode, dtype)
             try:
-                options = read_options(model, engine.architecture.position_axes, first_call, **arguments)
+                options = read_options(model, engine.architecture, first_call, **arguments)
             except Unsupported:
                 if first_call and arguments.get("pixel_values") is not None:
                     raise

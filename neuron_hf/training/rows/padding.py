@@ -1,8 +1,10 @@
 """Pads the arguments of a block's call, and finds out whether the block ignores that padding."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal
+from contextlib import suppress
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +14,16 @@ from neuron_hf.backend.transfer import download
 from neuron_hf.model import copies, interfaces, miniature, shards, watching
 from neuron_hf.model.inspection import Unsupported
 
-MASK = "attention_mask"
+MASK, ENCODED, ENCODER_MASK = "attention_mask", "encoder_hidden_states", "encoder_attention_mask"
 # What the leading dimensions count, by the argument's name and number of dimensions: the rows of the batch, the
-# block's own tokens as queries or as keys, the encoder's tokens, or something else.
+# block's own tokens as queries or as keys, the encoder's tokens, nothing (its size is 1), or something else.
 _AXES = {
     MASK: {2: "bk", 4: "b.qk"},
-    "encoder_attention_mask": {4: "b.qe"},
-    "encoder_hidden_states": {3: "be"},
-    "position_embeddings": {3: "bq", 4: ".bq"},
+    ENCODER_MASK: {4: "b.qe"},
+    ENCODED: {3: "be"},
+    "position_bias": {4: "1.qk"},
+    "encoder_decoder_position_bias": {4: "1.qe"},
+    "position_embeddings": {2: "q", 3: "bq", 4: ".bq"},
     "position_ids": {2: "bq", 3: ".bq"},
     "per_layer_input": {3: "bq"},
     "relative_pos": {3: ".qk"},
@@ -33,17 +37,43 @@ Sizes = Mapping[str, int]  # by the letters above
 Implied = Literal["nothing", "causal", "full", "tokens"]
 
 
+class Verdict(NamedTuple):
+    implied: Implied | None  # None for a call that has a mask
+    extras: tuple[str | None, ...] | None  # if it returns a tuple: the arguments that it hands back in that
+    takes_blind_pads: bool  # a pad that sees no key may attend to all of them, and ours must not be among those
+
+
+def is_eager(block: nn.Module) -> bool:
+    """Then it adds its mask to the scores."""
+    configs = (vars(part)["config"] for part in block.modules() if "config" in vars(part))
+    return getattr(next(configs, None), "_attn_implementation", None) == "eager"
+
+
 def axes_of(name: str, tensor: Tensor) -> str:
     if (axes := _AXES.get(name, {}).get(tensor.ndim)) is None:
         raise Unsupported(f"we do not know how to pad its argument `{name}`")
     return axes
 
 
-def implied_mask(kind: Implied, length: int) -> Tensor | None:
+def implied_mask(kind: Implied, length: int, additive: torch.dtype | None) -> Tensor | None:
     if kind in ("nothing", "tokens"):
         return None if kind == "nothing" else torch.ones(1, length, dtype=torch.long)
     visible = torch.ones(1, 1, length, length, dtype=torch.bool)
-    return visible.tril() if kind == "causal" else visible
+    visible = visible.tril() if kind == "causal" else visible
+    return visible if additive is None else torch.where(visible, 0.0, -math.inf).to(additive)
+
+
+def with_encoder_mask(block: nn.Module, arguments: dict[str, object]) -> dict[str, object]:
+    """A model leaves it out where the encoder has no padding, and we add some."""
+    if not isinstance(encoded := arguments.get(ENCODED), Tensor) or arguments.get(ENCODER_MASK, 0) is not None:
+        return arguments
+    return arguments | {ENCODER_MASK: _all_visible(encoded.dtype if is_eager(block) else None)}
+
+
+@functools.cache  # so that it is uploaded once for all blocks
+@torch.inference_mode(False)
+def _all_visible(additive: torch.dtype | None) -> Tensor | None:
+    return implied_mask("full", 1, additive)
 
 
 def _shape(name: str, tensor: Tensor, sizes: Sizes) -> list[int]:
@@ -54,7 +84,7 @@ def _shape(name: str, tensor: Tensor, sizes: Sizes) -> list[int]:
 def padded(name: str, tensor: Tensor, real: Sizes, sizes: Sizes) -> Tensor:
     """Added keys are hidden. Added queries see the first key, so that no softmax is empty."""
     axes = axes_of(name, tensor)
-    if any(axis != "." and size not in (1, real[axis]) for axis, size in zip(axes, tensor.shape, strict=False)):
+    if any(axis != "." and size not in (1, real.get(axis)) for axis, size in zip(axes, tensor.shape, strict=False)):
         raise Unsupported(f"its argument `{name}` has the shape {list(tensor.shape)}")
     inner, outer = _shape(name, tensor, real), _shape(name, tensor, sizes)
     is_mask, is_additive = name.endswith(MASK), tensor.is_floating_point() and tensor.ndim == 4
@@ -63,6 +93,22 @@ def padded(name: str, tensor: Tensor, real: Sizes, sizes: Sizes) -> Tensor:
         result[..., 0] = 0 if is_additive else 1
     result[tuple(map(slice, inner))] = tensor
     return result
+
+
+def by_token(name: str, tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """[tokens of the batch, ...]"""
+    if (axes := axes_of(name, tensor)) == "q":
+        tensor, axes = tensor[None], "bq"
+    if (axis := axes.find("bq")) < 0 or tensor.size(axis) not in (1, batch[0]) or tensor.size(axis + 1) != batch[1]:
+        raise Unsupported(f"its argument `{name}` is not one for each token")
+    tensor = tensor.movedim((axis, axis + 1), (0, 1))
+    return tensor.expand(*batch, *tensor.shape[2:]).flatten(0, 1)
+
+
+def gathered(name: str, tensor: Tensor, batch: tuple[int, ...], tokens: Tensor) -> Tensor:
+    """The argument for one row of these tokens."""
+    own, axis = by_token(name, tensor, batch)[tokens], axes_of(name, tensor).find("bq")
+    return own if axis < 0 else own[None].movedim((0, 1), (axis, axis + 1)).contiguous()
 
 
 def _cut(name: str, tensor: Tensor, sizes: Sizes) -> Tensor:
@@ -94,36 +140,47 @@ def example(arguments: Mapping[str, object], sizes: Sizes, generator: torch.Gene
     return each_tensor(arguments, like)
 
 
-def check(block: nn.Module, width: int, arguments: Mapping[str, object], may_omit_mask: bool) -> Implied | None:
+def check(block: nn.Module, width: int, arguments: Mapping[str, object], may_omit_mask: bool) -> Verdict:
     """Runs a host copy with random weights on a few tokens, with and without padding. Raises `Unsupported` if that
-    changes anything. For a call without a mask, it returns the one that must take its place."""
+    changes anything."""
     generator = torch.Generator().manual_seed(0)
     real = {"b": 1} | dict.fromkeys("qke", _TOKENS)
     sizes = {"b": 2} | dict.fromkeys("qke", _TOKENS + _ADDED)
 
-    def result(hidden: Tensor, given: Mapping[str, object]) -> Tensor:
-        output = interfaces.bare_forward(copy)(copy, hidden, **given)
-        if isinstance(output, tuple) and any(part is not None for part in output[1:]):
-            raise Unsupported("it returns more than hidden states")
-        return (output[0] if isinstance(output, tuple) else output)[:1, :_TOKENS]
+    def result(hidden: Tensor, given: Mapping[str, object]) -> tuple[Tensor, tuple[str | None, ...] | None]:
+        output, extras = interfaces.bare_forward(copy)(copy, hidden, **given), None
+        if isinstance(output, tuple):
+            names = {id(value): name for name, value in given.items()} | {id(None): None}
+            if any(id(part) not in names for part in output[1:]):
+                raise Unsupported("it returns more than hidden states")
+            extras = tuple(names[id(part)] for part in output[1:])
+        return interfaces.hidden_of(output)[:1, :_TOKENS], extras
+
+    def agrees(expected: Tensor, small: Mapping[str, object]) -> bool:
+        with watching.StaticOps():
+            found = result(hidden, each_tensor(small, lambda name, tensor: padded(name, tensor, real, sizes)))[0]
+        return bool((found - expected).abs().max() <= _TOLERANCE * expected.abs().max())
 
     small, hidden = example(arguments, real, generator), torch.randn(sizes["b"], sizes["q"], width, generator=generator)
     is_missing = MASK in arguments and arguments[MASK] is None
     kinds: list[Implied | None] = ["causal", "full", "tokens"] if is_missing else [None]
     with miniature.on_host(), torch.random.fork_rng(devices=[]):
-        copy, expected = on_host(block, generator), None
+        copy, additive = on_host(block, generator), torch.float32 if is_eager(block) else None
         for kind in ["nothing", *kinds] if is_missing and may_omit_mask else kinds:
-            masked = small if kind is None else small | {MASK: implied_mask(kind, _TOKENS)}  # type: ignore[arg-type]
-            try:
-                expected = result(hidden[:1, :_TOKENS], small) if expected is None else expected
-                given = each_tensor(masked, lambda name, tensor: padded(name, tensor, real, sizes))
-                with watching.StaticOps():
-                    found = result(hidden, given)
-            except (RuntimeError, ValueError, TypeError, IndexError):
-                continue
-            if (found - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-                return kind  # type: ignore[return-value]
+            masked = small if kind is None else small | {MASK: implied_mask(kind, _TOKENS, additive)}  # type: ignore[arg-type]
+            with suppress(RuntimeError, ValueError, TypeError, IndexError):
+                expected, extras = result(hidden[:1, :_TOKENS], small)
+                if not agrees(expected, masked):
+                    continue
+                if not (isinstance(mask := small.get(MASK), Tensor) and mask.ndim == 4):
+                    return Verdict(kind, extras, True)  # type: ignore[arg-type]
+                mask[:, :, -1] = torch.finfo(mask.dtype).min if mask.is_floating_point() else 0
+                return Verdict(None, extras, agrees(result(hidden[:1, :_TOKENS], small)[0], small))
     raise Unsupported("padding changes its result")
+
+
+def visible(mask: Tensor) -> Tensor:
+    return mask == 0 if mask.is_floating_point() else mask != 0
 
 
 def on_host(block: nn.Module, generator: torch.Generator) -> nn.Module:

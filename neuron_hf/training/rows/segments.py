@@ -11,14 +11,13 @@ from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.recurrence import State
 from neuron_hf.shapes.shape import MULTIPLE
 from neuron_hf.training.rows import padding
+from neuron_hf.training.rows.calls import Arguments
 
 _TOKENS = 7  # in each of the check's two segments
 
-Arguments = dict[str, object]
 
-
-def check(block: nn.Module, width: int, arguments: Mapping[str, object]) -> State | None:
-    """None unless a host copy gives the same in two segments from zeroed states as it does in one call."""
+def check(block: nn.Module, width: int, arguments: Mapping[str, object]) -> State:
+    """Raises `Unsupported` unless a host copy gives the same in two segments as it does in one call."""
     forward, generator = interfaces.bare_forward(block), torch.Generator().manual_seed(0)
     with miniature.on_host():
         copy, hidden = padding.on_host(block, generator), torch.randn(1, 2 * _TOKENS, width, generator=generator)
@@ -27,12 +26,13 @@ def check(block: nn.Module, width: int, arguments: Mapping[str, object]) -> Stat
             expected, found = forward(copy, hidden, **given), []
             states = (state := recurrence.state_of(copy, hidden, given)).zeros(1, "cpu")
             for part, cut in zip(hidden.split(_TOKENS, 1), _cut(given, 2), strict=True):
-                output, _, states = recurrence.advance(forward, copy, None, part, cut, state.argument, states)
+                output, states = recurrence.advance(forward, copy, None, part, cut, state.argument, states)
                 found.append(output)
         except (Unsupported, AttributeError, RuntimeError, ValueError, TypeError, IndexError):
-            return None
-    agrees = self_check.agree(torch.cat(found, 1), expected[0] if isinstance(expected, tuple) else expected, hidden)
-    return state if agrees else None
+            found = []
+    if not (found and self_check.agree(torch.cat(found, 1), interfaces.hidden_of(expected), hidden)):
+        raise Unsupported("it cannot go on from a carried state")  # and a whole scan would be a program for each token
+    return state
 
 
 def run(
@@ -44,19 +44,19 @@ def run(
     arguments: Arguments,
     state: State,
     routers: list[dict[str, Tensor]],
-) -> tuple[Tensor, int, list[Tensor]]:
-    """The output in the slots of the input, the length of the tuple that it came in, and each router's logits."""
+) -> tuple[Tensor, ...]:
+    """The output in the slots of the input, and each router's logits."""
     count = rows[1] // MULTIPLE if rows[1] % MULTIPLE == 0 else 1
     parts, cuts, seeds, states = _split(hidden, arguments, seed, rows, count, state)
     outputs, logits = [], []
     for part, cut, own_seed in zip(parts, cuts, seeds, strict=True):
         # Or the first segment would be a program of its own.
         states = {key: x if x.requires_grad else x.requires_grad_(part.requires_grad) for key, x in states.items()}
-        output, length, states = _compiled_segment(forward, module, own_seed, part, cut, state.argument, states)
+        output, states = _compiled_segment(forward, module, own_seed, part, cut, state.argument, states)
         outputs.append(output)
         logits.append([table["logits"] for table in routers])
     joined = [_joined(list(each), rows[0], rows[0] * rows[1]) for each in zip(*logits, strict=True)]
-    return _joined(outputs, rows[0], len(hidden)), length, joined
+    return _joined(outputs, rows[0], len(hidden)), *joined
 
 
 def _cut(arguments: Arguments, count: int) -> list[Arguments]:

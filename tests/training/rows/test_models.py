@@ -3,7 +3,7 @@
 import copy
 import random
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -13,8 +13,9 @@ from neuron_hf import backend
 from neuron_hf.shapes.plan import Plan
 from neuron_hf.shapes.shape import Shape
 from neuron_hf.training.boundary import Boundary
-from neuron_hf.training.rows import packing
+from neuron_hf.training.rows import patterns
 from neuron_hf.training.scorer import IGNORED
+from tests.census import configs
 from tests.matrix.script_cells import LINEAR_ATTENTION, MAMBA
 from tests.support import tiny
 
@@ -24,6 +25,7 @@ SPECIFIC = {
     "cohere2": {"sliding_window": 4},
     "distilbert": {"hidden_dim": 32},
     "falcon_mamba": MAMBA,
+    "jetmoe": {"kv_channels": 8},
     "mamba": MAMBA,
     "mamba2": MAMBA | {"num_heads": 8, "n_groups": 1, "chunk_size": 8},
     "modernbert": {"local_attention": 4, "classifier_pooling": "mean", "cls_token_id": 3, "sep_token_id": 4},
@@ -32,8 +34,9 @@ SPECIFIC = {
 }
 DECODERS = ["bloom", "cohere", "falcon", "glm4", "gpt_bigcode", "olmo", "olmo3", "opt", "phi"]
 DECODERS += ["stablelm", "starcoder2", "falcon_mamba", "mamba", "mamba2", "lfm2", "qwen3_5_text", "qwen3_next"]
-ENCODERS = ["albert", "bert", "deberta-v2", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"]
-MIXING_THEIR_PADS = ["convbert", "fnet"]
+DECODERS += ["jetmoe"]
+ENCODERS = ["albert", "bert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"]
+MIXING_THEIR_PADS = ["convbert", "deberta-v2", "fnet"]
 CASES = [
     *((family, "CausalLM") for family in (*tiny.PACKED, *DECODERS)),
     *((family, "SequenceClassification") for family in ("gpt2", "opt", "qwen3", *ENCODERS, *MIXING_THEIR_PADS)),
@@ -62,10 +65,12 @@ def make_batch(head="CausalLM", lengths=(11, 5, 8), side="right"):
 
 
 @contextmanager
-def behind_the_boundary(model, lengths=(128,)):
-    """Two of the longest rows make a pass."""
+def behind_the_boundary(model, lengths=(128,), rows=2):
+    """So many of the longest rows make a pass."""
     boundary = Boundary()
-    boundary.plan = Plan([Shape(lengths[-1], 2)], 128, piece=2 * lengths[-1], is_open=True, row_lengths=list(lengths))
+    boundary.plan = Plan(
+        [Shape(lengths[-1], rows)], 128, piece=rows * lengths[-1], is_open=True, row_lengths=list(lengths)
+    )
     with boundary.running(), boundary.step({model.to("neuron"): boundary.plan}, []):
         yield model
 
@@ -99,8 +104,33 @@ def test_the_loss_every_logit_and_the_gradients_are_stocks(family, head, message
         assert any("op by op" in message and "padding changes its result" in message for message in messages)
     elif family in ("bert", "opt", "roberta"):
         assert any("runs on packed tokens" in message for message in messages)
-    elif family not in ("bloom", "falcon", "gpt_oss"):
+    elif family not in ("bloom", "falcon", "gpt_oss", "jetmoe", "mamba", "falcon_mamba"):
         assert not [message for message in messages if "op by op" in message]
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [
+        pytest.param(*x, marks=[pytest.mark.full] * (x != ("t5", "sdpa")))
+        for x in product(["t5", "bart"], ["eager", "sdpa"])
+    ],
+)
+def test_an_encoder_and_a_decoder_compile_their_blocks_with_or_without_padding(family, attention, messages):
+    stock, counts = configs.make_model("Seq2SeqLM", family), []
+    stock.set_attn_implementation(attention)
+    batches = [make_batch(lengths=lengths) for lengths in ((11, 5, 8), (7, 7), (30,))]
+    batches = [batch | {"labels": batch["labels"][:, :6].contiguous(), "use_cache": False} for batch in batches]
+    expected = [results(stock, batch) for batch in batches]
+    with behind_the_boundary(copy.deepcopy(stock)) as model:
+        for batch, (_, logits, gradients) in zip(batches, expected, strict=True):
+            _, new_logits, new_gradients = results(model, batch)
+            torch.testing.assert_close(new_logits, logits, atol=1e-4, rtol=1e-4)
+            assert (new_gradients - gradients).norm() < 1e-4 * gradients.norm()
+            counts.append(backend.counters().programs)
+    assert counts == counts[:1] * 3, backend.programs()[counts[0] :]
+    # The first block of each of T5's stacks makes the bias of positions for the others.
+    reasons = {message.rpartition(": ")[2] for message in messages if "op by op" in message}
+    assert reasons == ({"it returns more than hidden states"} if family == "t5" else set())
 
 
 def test_a_checkpointed_block_recomputes_in_its_own_shapes_after_the_plan_has_grown():
@@ -130,15 +160,15 @@ def test_rotary_embeddings_that_follow_the_length_stay_exact_in_packed_blocks(ki
 @pytest.mark.parametrize("seed", range(20))
 def test_sequences_are_read_back_from_their_mask_and_from_no_other(seed):
     rng = random.Random(seed)
-    pattern = packing.Pattern(seed % 2 == 0, rng.choice([None, 5]) if seed % 2 == 0 else None, False)
+    pattern = patterns.Pattern(seed % 2 == 0, rng.choice([None, 5]) if seed % 2 == 0 else None, False)
     cuts, stop = sorted(rng.sample(range(1, 12), rng.randint(0, 3))), rng.randint(13, 16)
     owners, places = torch.bucketize(torch.arange(16), torch.tensor(cuts), right=True), torch.arange(16)
     mask = (owners[:, None] == owners) & (places < stop)
     mask &= (places[:, None] >= places) & (places[:, None] - places < (pattern.window or 16)) | (not pattern.is_causal)
-    found = packing.sequences_of(mask[None, None], torch.Size([1, 16]), pattern, (places < stop)[None])
+    found = patterns.sequences_of(mask[None, None], torch.Size([1, 16]), pattern, (places < stop)[None])
     assert [span[1:] for span in found.spans] == list(pairwise([0, *cuts, stop if pattern.is_causal else 16]))
     mask[0, 15] ^= True
-    assert packing.sequences_of(mask[None, None], torch.Size([1, 16]), pattern, None) is None
+    assert patterns.sequences_of(mask[None, None], torch.Size([1, 16]), pattern, None) is None
 
 
 def test_padding_beyond_an_eager_window_is_stocks():

@@ -27,7 +27,7 @@ def test_rows_of_several_segments_match_stock_in_one_program_for_all_layers(fami
     model, batch = make_model(family, layers=4).train(), make_batch(lengths=(300, 129, 7), side="left")
     loss, logits, gradients = results(model, batch)
     before = len(backend.programs())
-    with behind_the_boundary(copy.deepcopy(model), lengths=(512,)) as ours:
+    with behind_the_boundary(copy.deepcopy(model), lengths=(512,), rows=3) as ours:
         new_loss, new_logits, new_gradients = results(ours, batch)
     torch.testing.assert_close((new_loss, new_logits), (loss, logits), atol=1e-3, rtol=1e-4)
     assert (new_gradients - gradients).norm() < 1e-4 * gradients.norm()

@@ -1,5 +1,6 @@
 """Needs no processor, and so no torchvision: the patches are random numbers."""
 
+import copy
 import itertools
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 
 from neuron_hf import backend
 from tests.support import tiny_vision
-from tests.training.rows.test_models import behind_the_boundary
+from tests.training.rows.test_models import behind_the_boundary, results
 
 LENGTH = 128
+OTHER_TOWERS = ["qwen2_vl", "qwen3_vl"]
 
 
 def make_batch(*grids):
@@ -27,18 +29,35 @@ def make_batch(*grids):
     }
 
 
-def test_a_tower_matches_stock_and_no_size_of_image_is_a_program():
-    torch.manual_seed(0)
-    model, counts = tiny_vision.make_model(), []
-    batches = [make_batch(sides, (4, 6)) for sides in [(2, 2), (8, 16), *itertools.product((2, 6, 10), (4, 12))]]
-    expected = [model(**batch).loss.item() for batch in batches]
-    with behind_the_boundary(model):
-        for batch, loss in zip(batches, expected, strict=True):
-            (found := model(**batch).loss).backward()
-            model.zero_grad()
-            assert found.item() == pytest.approx(loss, rel=1e-5)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", *(pytest.param(x, marks=pytest.mark.full) for x in OTHER_TOWERS)])
+def test_a_tower_matches_stock_and_no_size_of_image_is_a_program(family, messages):
+    stock, counts = tiny_vision.make_model(family), []
+    batches = [make_batch(sides, (4, 6)) for sides in [(2, 2), (12, 16), *itertools.product((2, 10), (4, 12))]]
+    twice = make_batch((6, 8), (6, 8))
+    batches.append(twice | {"pixel_values": twice["pixel_values"][:48].repeat(2, 1)})
+    expected = [results(stock, batch) for batch in batches]
+    with behind_the_boundary(copy.deepcopy(stock), lengths=(256,)) as model:
+        for batch, (loss, _, gradients) in zip(batches, expected, strict=True):
+            new_loss, _, new_gradients = results(model, batch)
+            torch.testing.assert_close(new_loss, loss, atol=1e-5, rtol=1e-5)
+            assert (new_gradients - gradients).norm() < 1e-4 * gradients.norm()
             counts.append(backend.counters().programs)
     assert counts == counts[:1] * len(batches)
+    assert any("VisionBlock runs on packed tokens" in message for message in messages)
+    assert not [message for message in messages if "op by op" in message]
+
+
+def test_an_image_that_a_batch_repeats_goes_through_the_tower_once():
+    def flops(model, pixels):
+        before = backend.counters().flops
+        with torch.no_grad():
+            model(**batch | {"pixel_values": pixels}).loss.item()
+        return backend.counters().flops - before
+
+    batch = make_batch(*[(12, 16)] * 4)
+    with behind_the_boundary(tiny_vision.make_model(), lengths=(256,)) as model:
+        flops(model, distinct := batch["pixel_values"])
+        assert flops(model, distinct[:192].repeat(4, 1)) < 0.8 * flops(model, distinct)
 
 
 def test_truncated_image_tokens_get_the_error_that_trl_explains():
