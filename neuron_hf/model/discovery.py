@@ -172,6 +172,8 @@ def _watched_run(
         raise Unsupported("it changes the hidden states between its layers")
     if (output := next((output for part, _, output in calls if part is model.base_model), None)) is None:
         raise Unsupported("its head does not call its base model")
+    if "last_hidden_state" not in output:
+        raise Unsupported("it has no base model apart from its head")
     last, called = output.last_hidden_state, [part for part, _, _ in calls]
     tail = [call for call in calls[called.index(layers[-1]) + 1 :] if call[0] is not model.base_model]
     links = zip([states[-1], *(result for _, _, result in tail)], [*(given for _, given, _ in tail), last], strict=True)

@@ -94,6 +94,7 @@ class Calls:
         self.scorer, self.model = scorer, scorer.model
         self.is_in_step = False  # outside, the hooks of a sharded model's root are in force
         self._new_mode, self._shortcut = new_mode, shortcut
+        self._has_shown_images = False
 
     def of_model(self, forward: Forward, *args: object, **kwargs: object) -> object:
         return self._call(self.model, forward, args, kwargs)
@@ -129,6 +130,7 @@ class Calls:
             if module is self.model and (dtype := mixed_precision(module)):  # we are outside Accelerate's wrapper
                 stack.enter_context(torch.autocast(DEVICE, dtype))
             try:
+                self._keep_to_rows(arguments)
                 with modes.suspended():
                     answer = self._shortcut(self.scorer, arguments) if self._shortcut and module is self.model else None
                     ready = None if answer is not None else self._packed(mode, arguments)
@@ -144,6 +146,14 @@ class Calls:
                 arithmetic.totals[arithmetic.UNPACKED] += 1
                 ready = None
             return self._own_forward(mode, module, forward, ready, args, kwargs)
+
+    def _keep_to_rows(self, arguments: Arguments) -> None:
+        """A batch of text alone among those with images would otherwise compile the packed layout too."""
+        if arguments.get("pixel_values") is not None:
+            self._has_shown_images = shards.split_size(self.model) == 1
+        elif self._has_shown_images:
+            self.scorer.decline()
+            raise Unsupported("other batches have images")
 
     def _root(self) -> Any:
         return fsdp.root_of(self.scorer.outermost) if host_group.is_distributed() else None

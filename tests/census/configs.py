@@ -7,7 +7,7 @@ import transformers
 
 from tests.support import tiny
 
-MOST_WEIGHTS = 20_000_000
+MOST_WEIGHTS = 100_000_000
 _BY_SIZE = {
     32: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size word_embed_proj_dim projection_dim lru_width "
     "out_hidden_size attention_hidden_size",
@@ -32,6 +32,40 @@ DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 NOISE = ("drop", "jitter", "noise")
 # A default of None or 0 turns these off.
 _OPTIONAL = ("sliding_window", "q_lora_rank", "hidden_size_per_layer_input", "num_dense_layers", "mamba_d_ssm")
+_THREE_AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+# What the rules below cannot know: defaults that are unset, and sizes that must agree with others.
+SPECIAL = {
+    **dict.fromkeys(
+        ["qwen2_vl_text", "qwen2_5_vl_text", "glm4v_text", "glm_ocr_text", "paddleocr_vl_text"], _THREE_AXES
+    ),
+    "glm4v_moe_text": _THREE_AXES | {"head_dim": 16},
+    "ernie4_5_vl_moe_text": {"rope_parameters": _THREE_AXES["rope_parameters"] | {"mrope_section": [1, 1, 2]}},
+    "hunyuan_vl_text": _THREE_AXES,
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 32, "hidden_size": 32},
+    },
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 64},
+    "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "full_attn_idxs": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+    "longcat_flash": {"head_dim": 8},
+    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 8},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES["rope_parameters"]}},
+    "dory": {"num_hidden_layers": 6, "layer_types": ["full_attention", "mlp"] * 3}
+    | {f"n_{part}_layers": 2 for part in ("input", "recurrent", "output")},
+    "kolibri1_1": {"kv_source_layers": [0, 1, 2], "index_layers": [2]},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "attention_head_size": 8},
+    "step3p5": {"sliding_window": 16},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "attention_hidden_size": 64,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def settings(default):
@@ -64,7 +98,7 @@ def settings(default):
     for name in default.sub_configs:
         if isinstance(part := getattr(default, name, None), transformers.PreTrainedConfig):
             found[name] = settings(part) | ({"model_type": part.model_type} if part.model_type else {})
-    return found
+    return found | SPECIAL.get(default.model_type, {})
 
 
 def _arguments(cls):

@@ -10,6 +10,7 @@ import transformers
 from datasets import Dataset
 from transformers.models.auto import modeling_auto
 
+from neuron_hf import backend
 from tests.census import configs
 from tests.matrix import parity, record
 from tests.matrix.cell import Cell
@@ -39,8 +40,11 @@ def model_types(head):
 def trainer_of(head, model_type):
     model, rng = configs.make_model(head, model_type), random.Random(0)
 
+    special = [x for name, x in vars(model.config).items() if "token" in name and type(x) is int]  # an image's, say
+    words = [word for word in range(10, tiny.VOCABULARY - 10) if word not in special]
+
     def tokens():
-        return rng.choices(range(10, tiny.VOCABULARY - 10), k=rng.randint(3, 60))
+        return rng.choices(words, k=rng.randint(3, 60))
 
     rows = [{"input_ids": (ids := tokens()), "labels": ids} for _ in range(3 * STEPS)]
     rows = [row | {"labels": tokens()} for row in rows] if model.config.is_encoder_decoder else rows
@@ -51,26 +55,29 @@ def trainer_of(head, model_type):
 
 
 def train(head, model_type):
-    """The record, and whether every layer is one of softmax attention."""
+    """The record, whether every layer is one of softmax attention, and whether any is compiled."""
     trainer = trainer_of(head, model_type)
     parts = list(trainer.model.get_decoder().modules())
     is_recurrent = any(isinstance(x, torch.nn.Conv1d) or RECURRENT.search(type(x).__name__) for x in parts)
-    return record.run(Cell("Trainer", build=lambda _: trainer)), not is_recurrent
+    run = record.run(Cell("Trainer", build=lambda _: trainer))
+    traced = [program.traced or "" for program in backend.programs()] if backend.available() else []
+    return run, not is_recurrent, any(name.startswith(("_run_layers(", "_run_block(", "advance(")) for name in traced)
 
 
 def survey(head, model_type):
     entry = partial(Entry, head, model_type)
     try:
-        stock, only_attention = processes.call(processes.CPU, train, head, model_type).value
+        stock, only_attention, _ = processes.call(processes.CPU, train, head, model_type).value
         assert all(error == error for error in parity.errors_against(stock, stock).values()), "its loss is NaN"
     except (processes.CallFailed, AssertionError) as error:
         return entry("not built", reason=_last_error(error))
     try:
-        (ours, _), output = processes.call(processes.NEURON, train, head, model_type)
+        (ours, _, is_compiled), output = processes.call(processes.NEURON, train, head, model_type)
         errors = parity.errors_against(ours, stock)
     except (processes.CallFailed, ValueError) as error:
         return entry("fails", reason=_last_error(error), only_attention=only_attention)
     layout, reason = _layout(output)
+    layout = "op by op" if layout == "rows" and not is_compiled else layout
     if wrong := [f"{name} by {x:.0e}" for name, x in errors.items() if not x <= parity.FP32_LIMITS[name]]:
         reason = ", ".join(wrong)
     return entry("differs" if wrong else "matches", layout, ours.programs, ours.late_compiles, reason, only_attention)
@@ -81,7 +88,6 @@ def _layout(output):
         ("own shapes", r"stock: (.*)"),
         ("op by op", r"runs op by op, between host and device: (.*)"),
         ("eager", r"the compiler rejected (.*?),"),
-        ("eager", r"is not compiled: (.*)"),
         ("rows", r"in training use the row layout: (?:\w+ cannot be packed: )?(.*)"),
     ):
         if found := re.search(pattern, output):

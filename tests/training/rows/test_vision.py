@@ -35,6 +35,8 @@ def test_a_tower_matches_stock_and_no_size_of_image_is_a_program(family, message
     batches = [make_batch(sides, (4, 6)) for sides in [(2, 2), (12, 16), *itertools.product((2, 10), (4, 12))]]
     twice = make_batch((6, 8), (6, 8))
     batches.append(twice | {"pixel_values": twice["pixel_values"][:48].repeat(2, 1)})
+    text = torch.randint(5, 200, (2, 20))
+    batches.append({"input_ids": text, "labels": text})
     expected = [results(stock, batch) for batch in batches]
     with behind_the_boundary(copy.deepcopy(stock), lengths=(256,)) as model:
         for batch, (loss, _, gradients) in zip(batches, expected, strict=True):
