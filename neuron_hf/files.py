@@ -33,3 +33,8 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def lacks_a_tokenizer(model: str) -> bool:
+    """For such a folder, Transformers would make up an empty one."""
+    return os.path.isdir(model) and not os.path.exists(os.path.join(model, "tokenizer_config.json"))

@@ -35,6 +35,7 @@ TRAINERS = {
     "rloo": "RLOOTrainer",
     "distillation": "DistillationTrainer",
 }
+CUTTING = ("sft", "dpo", "kto", "reward")  # these have a `max_length`
 REWARDED = ("grpo", "rloo")
 DATASET = "DatasetConfig"  # one item of `datasets`
 

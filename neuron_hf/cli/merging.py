@@ -9,6 +9,7 @@ import peft
 import safetensors
 import transformers
 
+from neuron_hf import files
 from neuron_hf.errors import UsageError
 
 _EXPANDABLE = ("mxfp4", "fp8")
@@ -82,7 +83,4 @@ def _load(name: str, dtype: str | None, revision: str | None = None, scores: boo
 
 
 def _processor(name: str) -> Any:
-    """Given only a config, Transformers would make up an empty tokenizer."""
-    if os.path.isdir(name) and not os.path.exists(os.path.join(name, "tokenizer_config.json")):
-        return None
-    return transformers.AutoProcessor.from_pretrained(name)
+    return None if files.lacks_a_tokenizer(name) else transformers.AutoProcessor.from_pretrained(name)

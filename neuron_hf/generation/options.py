@@ -114,7 +114,7 @@ def read_options(
     elif given is not None:
         call = embeddings.FirstCall({"inputs_embeds": given.repeat_interleave(copies, dim=0)})
         embedded = embeddings.read(call, mask, architecture, has_ids)
-    adapters = per_row.adapter_names(model) or [None] * len(mask)
+    adapters: Sequence[str | None] = [*per_row.adapter_names(model)] or [None] * len(mask)
     if len(adapters) != len(mask):
         raise Unsupported("`adapter_names` does not have one name for each row")
     return Options(

@@ -52,12 +52,12 @@ def without_sizes(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def tp_size(config: dict[str, Any]) -> int:
-    return _size(config, "tp")
+    return size_of(config, "tp")
 
 
 def resized(config: dict[str, Any], nodes: int, cores: int) -> dict[str, Any]:
     ranks = nodes * cores
-    needed = math.prod(_size(config, axis) for axis in _AXES)
+    needed = math.prod(size_of(config, axis) for axis in _AXES)
     if needed not in (1, ranks):
         raise UsageError(
             f"The sizes in parallelism_config multiply to {needed}, but the job has {ranks} ranks. Make them equal."
@@ -66,7 +66,7 @@ def resized(config: dict[str, Any], nodes: int, cores: int) -> dict[str, Any]:
     return config | {"distributed_type": kind, "num_machines": nodes, "num_processes": ranks}
 
 
-def _size(config: dict[str, Any], axis: str) -> int:
+def size_of(config: dict[str, Any], axis: str) -> int:
     return (config.get("parallelism_config") or {}).get(f"parallelism_config_{axis}_size", 1)
 
 

@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
-from neuron_hf.model import experts, miniature, self_check
+from neuron_hf.model import experts, miniature, origins, self_check
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.model.recurrence import is_recurrent
 from neuron_hf.model.structure import REQUESTS, Attention, Logits, Router, Structure
@@ -40,7 +40,7 @@ def structure_of(cls: type[PreTrainedModel], config: PreTrainedConfig) -> Struct
     with _lock:
         if key not in _found:
             try:
-                with miniature.on_host():
+                with miniature.on_host(), torch.random.fork_rng(devices=[]):
                     _found[key] = _discover(cls, config)
             except Unsupported as reason:
                 _found[key] = f"{cls.__name__} cannot be packed: {reason}"
@@ -66,7 +66,7 @@ def check_causal(decoder: PreTrainedModel) -> None:
 
 def own_classes(layer: nn.Module) -> frozenset[type]:
     kinds = {cls for part in layer.modules() for cls in type(part).__mro__}
-    return frozenset(cls for cls in kinds if cls.__module__.startswith("transformers.models."))
+    return frozenset(cls for cls in kinds if origins.is_model_code(cls.__module__))
 
 
 def own_scales(model: PreTrainedModel) -> dict[str, float]:
@@ -263,7 +263,7 @@ def _head(model: PreTrainedModel, sample: self_check.Sample, hidden: Tensor) -> 
         with overridden(head, forward=lambda values: values.new_full((*values.shape[:-1], 1), size)):
             return float(call().logits.abs().max())
 
-    with _calls([head]) as calls:
+    with _calls([head]) as calls, overridden(model, training=True):  # some add to the loss only then
         output = call(labels=(labels := ids.masked_fill(mask == 0, -100)))
     factor = float(calls[0][1].double().norm() / hidden.double().norm())  # some scale the hidden states instead
     slope, largest = logit(2.0**-40) * 2.0**40, logit(2.0**40)

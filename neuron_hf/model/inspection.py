@@ -17,7 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from neuron_hf.model import interception, noise, origins, per_row, quantized, shards
+from neuron_hf.model import interception, noise, origins, per_row, quantized, remote_code, shards
 
 NEFTUNE_HOOK = "neftune_post_forward_hook"
 CASTING_HOOK = "cast_outputs_to_original_dtype"  # with `_CASTING_FORWARD`, TRL's fp32 head
@@ -113,7 +113,7 @@ class _Inspection:
 
     def _of_module(self, module: nn.Module, path: str, parent: nn.Module | None, family: str) -> Iterator[str]:
         cls, state = shards.own_class(module), vars(module)
-        if isinstance(module, PreTrainedModel):
+        if isinstance(module, PreTrainedModel) and not family.startswith(remote_code.PACKAGE):
             family = cls.__module__
         if _is_untried_adapter(module):
             self._adapters[path] = module
@@ -150,8 +150,8 @@ class _Inspection:
             members = (item for item in vars(base).items() if item[0] in _ON_THE_WAY or not is_general)
             if name := origins.first_foreign(members):
                 yield f"`{base.__name__}.{name}` has been replaced"
-        if cls.__module__.startswith("transformers.models."):
-            yield from self._of_namespace(cls.__module__)
+            if origins.is_model_code(base.__module__):
+                yield from self._of_namespace(base.__module__)
 
     def _of_namespace(self, name: str) -> Iterator[str]:
         is_unread = name in sys.modules and self._is_new(name)
@@ -195,8 +195,8 @@ def _belongs(cls: type, parent: nn.Module | None, family: str) -> bool:
         return True  # a tuner that only hands the call to its model
     if cls in _TOKEN_WISE or cls.__module__.startswith((*_TOKEN_WISE_HOMES, *_WRAPPER_HOMES)):
         return True
-    if cls.__module__.startswith("transformers.models."):
-        return cls.__module__ == family
+    if origins.is_model_code(cls.__module__):  # remote code may build on any family
+        return cls.__module__ == family or family.startswith(remote_code.PACKAGE)
     # A convolution, say, is the family's own where its parent's constructor makes one.
     constructor = None if parent is None else inspect.getattr_static(shards.own_class(parent), "__init__")
     return cls.__module__.startswith("torch.nn.modules.") and origins.uses(constructor, cls.__name__)
@@ -205,6 +205,8 @@ def _belongs(cls: type, parent: nn.Module | None, family: str) -> bool:
 def _describe(cls: type) -> str:
     if cls.__module__.startswith("peft."):
         return "an adapter that may depend on where a token stands, or add a loss or noise of its own"
+    if cls.__module__.startswith(remote_code.PACKAGE) and (line := remote_code.obstacle(cls.__module__)):
+        return f"remote code that may do more than our check can see: {line}"
     return "no part of this architecture" if origins.is_library(cls.__module__) else "custom model code"
 
 

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from neuron_hf.model import remote_code
+
 LIBRARIES = sys.stdlib_module_names | {
     *("accelerate", "datasets", "huggingface_hub", "kernels", "neuron_hf", "numpy", "peft", "pyarrow", "tokenizers"),
     *("bitsandbytes", "torch", "torch_neuronx", "transformers", "trl", "typing_extensions", "wrapt"),
@@ -22,6 +24,13 @@ _verdicts: "weakref.WeakKeyDictionary[types.FunctionType, str | None]" = weakref
 
 def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in LIBRARIES
+
+
+def is_model_code(module_name: str) -> bool:
+    """Transformers' own, or remote code that does nothing which our checks could miss."""
+    if module_name.startswith(remote_code.PACKAGE):
+        return remote_code.obstacle(module_name) is None
+    return module_name.startswith("transformers.models.")
 
 
 def home(code: object) -> str:
@@ -78,7 +87,7 @@ def _called(code: object) -> object:
 
 def _search(code: object) -> str | None:
     for part in map(_called, _parts(code, set())):
-        if not is_library(home(part)):
+        if not (is_library(home(part)) or is_model_code(home(part))):
             return part.__code__.co_name if isinstance(part, types.FunctionType) else type(part).__name__
     return None
 

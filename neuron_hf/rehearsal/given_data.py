@@ -1,7 +1,7 @@
 """Notes the data that a job gives its trainer, which keeps only what it has cut to length."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
@@ -9,19 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from neuron_hf import imports
 from neuron_hf.patching import wrap
-from neuron_hf.recipes.declared import TRAINERS
+from neuron_hf.recipes.declared import CUTTING, TRAINERS
 from neuron_hf.rehearsal.schema import Survey
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_CUTTING = ("sft", "dpo", "kto", "reward")
-
 
 class GivenData:
-    def __init__(self) -> None:
+    def __init__(self, kinds: Iterable[str] = CUTTING) -> None:
         self._given: dict[int, tuple[str, Any, Any]] = {}  # by the trainer's id
-        for kind in _CUTTING:
+        for kind in kinds:
             imports.when_imported(f"trl.trainer.{kind}_trainer", partial(self._patch, kind))
 
     def survey(self, trainer: "Trainer") -> Survey | None:

@@ -1,5 +1,6 @@
 """The one command to run after a rehearsal."""
 
+import argparse
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from neuron_hf.recipes import catalog
+from neuron_hf.recipes.layout import Hardware
 from neuron_hf.recipes.spelling import HIDDEN
 from neuron_hf.rehearsal import wording
 from neuron_hf.rehearsal.jobs import Job
@@ -28,9 +30,10 @@ def after_rehearsal(job: Job, report: Report, config: Path | None) -> str:
     layout = [f"--config={config}"] if config else []
     if wording.verdict(report)[0]:
         return _said("on Trainium", ["run", *layout, *[f"--cores={ranks}"] * job.is_script, *words])
-    if not (report["memory"]["fits"] or job.is_script):
-        return _said("to find a layout or a length that fits", ["rehearse", "--shapes-only", *words])
-    return _said("after the fix", ["rehearse", *layout, *[f"--ranks={ranks}"] * (job.is_script and ranks > 1), *words])
+    again = [*layout, *[f"--ranks={ranks}"] * (job.is_script and ranks > 1), *words]
+    if not report["memory"]["fits"]:
+        return _said("to find a layout or a length that fits", ["rehearse", "--shapes-only", *again])
+    return _said("after the fix", ["rehearse", *again])
 
 
 def after_sizing(job: Job, sized: "Sizing", prices: Sequence[str]) -> str:
@@ -45,6 +48,19 @@ def after_sizing(job: Job, sized: "Sizing", prices: Sequence[str]) -> str:
     if not any(word.lstrip("-").startswith("dataset") for word in overrides):
         return _said("with your data", [*again, "dataset_name=YOUR_DATA"])
     return _said("on Trainium", ["run", "qwen3-0.6b-sft", f"model_name_or_path={target}", *_FOR_A_MODEL, *overrides])
+
+
+def after_sizing_a_script(job: Job, sized: "Sizing", place: Hardware, given: argparse.Namespace) -> str:
+    config = [f"--config={given.config}"] if given.config else []
+    if sized.fits:
+        when = "on Trainium" + ", once the script and its Accelerate config have those settings" * bool(given.set)
+        return _said(when, ["run", *config, f"--cores={place.cores_per_node}", *_words(job)])
+    better = sized.suggestion or sized.quantized or sized.shorter
+    options = [f"--{name}={value}" for name in ("ranks", "instance") if (value := getattr(given, name))]
+    options += [f"--price={price}" for price in given.price]
+    settings = [*_words(Job("", tuple(given.set)))[1:], *(better.overrides if better else ())]
+    again = ["rehearse", "--shapes-only", *config, *options, *(f"--set={word}" for word in settings), *_words(job)]
+    return _said("for its time and cost" if better else "with other settings or a smaller model", again)
 
 
 def _words(job: Job) -> list[str]:

@@ -68,7 +68,7 @@ def rehearse(
             shutil.copyfileobj(log, kept)
 
     if not seen or (outcome.status and not any(rank["error"] for rank in seen)):
-        _say("\n".join([_tail(folder / LOG, job), *outcome.notes, _death(outcome.status)]))
+        _say("\n".join([tail(folder / LOG, job), *outcome.notes, _death(outcome.status)]))
         return Rehearsed(None, folder)
     result = report.assemble(job, instance, int(gib * 2**30), ranks, seen, [*notes, *outcome.notes])
     cores = ranks if job.is_script else job.recipe().hardware.cores
@@ -76,7 +76,7 @@ def rehearse(
     if compiler_name:
         result["compiler"] = compiler.assemble(compiler_name, seen, Redactor(job))
     if result["error"]:
-        _say(_tail(folder / LOG, job))
+        _say(tail(folder / LOG, job))
     elif result["memory"]["fits"] and not result["job"]["steps"]:
         result["error"] = "It ended without a training step, so there was nothing to rehearse."
     write_json(folder, result)
@@ -142,11 +142,11 @@ def _death(status: int) -> str:
     how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
     return (
         f"The job {how} before it could report. The emulator keeps each core's tensors in this machine's memory. "
-        "If that ran out, `neuron-hf rehearse --shapes-only` sizes a recipe or a model without it."
+        "If that ran out, `neuron-hf rehearse --shapes-only` sizes the job without it."
     )
 
 
-def _tail(log: Path, job: jobs.Job) -> str:
+def tail(log: Path, job: jobs.Job) -> str:
     return Redactor(job)("\n".join(log.read_text(errors="replace").splitlines()[1:][-_LOG_LINES:]))
 
 

@@ -33,7 +33,10 @@ def work_of(model: PreTrainedModel) -> Work:
 def weights_met(block: nn.Module, experts_a_token: int | None) -> tuple[float, float]:
     """Those that a token is multiplied by, and the trained ones among them. Of stacked experts it meets only a few."""
     met = [0.0, 0.0]
-    for shape, is_trained in (entry for part in block.modules() for entry in quantized.weight_shapes(part)):
-        share = experts_a_token / shape[0] if experts_a_token and len(shape) == 3 else len(shape) > 1
-        met[is_trained] += math.prod(shape) * share
+    for part in block.modules():
+        # An embedding is a look-up. A tied head counts, as the module that it is.
+        for shape, is_trained in () if isinstance(part, nn.Embedding) else quantized.weight_shapes(part):
+            is_stack = len(shape) == 3 and not isinstance(part, nn.Conv1d)
+            share = experts_a_token / shape[0] if experts_a_token and is_stack else len(shape) > 1
+            met[is_trained] += math.prod(shape) * share
     return sum(met), met[True]

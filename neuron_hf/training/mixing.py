@@ -39,7 +39,7 @@ _IN_PLACE = frozenset({"__setitem__", "__set__", *(f"__i{name}__" for name in _O
 _MAY_RENORMALISE = frozenset({"embedding", "embedding_bag"})
 _KEEP_STATISTICS = frozenset({"batch_norm", "instance_norm"})
 # A model cuts its tables, such as that of positions, to the batch's size. It never writes through such a view.
-_CUTS, _MODEL_CODE = frozenset({"__getitem__", "expand", "repeat"}), ("transformers.models.", "peft.")
+_CUTS = frozenset({"__getitem__", "expand", "repeat"})
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm"})
 
 _placed = WeakIdKeyDictionary()
@@ -77,7 +77,7 @@ class Mixing(modes.OuterMode):
                 return func(*args, **kwargs)
         tensors = list(_tensors((*args, *kwargs.values())))
         host = [tensor for tensor in tensors if isinstance(tensor, Deferred) or tensor.is_cpu]
-        if name in _CUTS and self.shared and _is_small_table(args[0]) and _caller().startswith(_MODEL_CODE):
+        if name in _CUTS and self.shared and _is_small_table(args[0]) and _is_of_a_model(_caller()):
             return _mixed(name, func, args, kwargs, host, [args[0]], to_host=True)
         if not host or name in _READ_ONE:
             return func(*args, **kwargs)
@@ -186,6 +186,10 @@ def _as_it_is_on(device: str) -> torch.autocast:
 
 def _caller() -> str:
     return origins.caller(sys._getframe(), skipping=_RELAYS).f_globals.get("__name__", "")
+
+
+def _is_of_a_model(module_name: str) -> bool:
+    return module_name.startswith("peft.") or origins.is_model_code(module_name)
 
 
 def _tensors(values: Sequence[object]) -> Iterator[Tensor]:

@@ -51,11 +51,10 @@ SPECIAL = {
     "lfm2": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "full_attn_idxs": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "longcat_flash": {"head_dim": 8},
-    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 8},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES["rope_parameters"]}},
     "dory": {"num_hidden_layers": 6, "layer_types": ["full_attention", "mlp"] * 3}
     | {f"n_{part}_layers": 2 for part in ("input", "recurrent", "output")},
-    "kolibri1_1": {"kv_source_layers": [0, 1, 2], "index_layers": [2]},
+    "kolibri1_1": {"kv_source_layers": [0, 1, 2], "index_layers": [2], "head_dim": 16},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "attention_head_size": 8},
     "step3p5": {"sliding_window": 16},
     "xmod": {"default_language": "en_XX"},

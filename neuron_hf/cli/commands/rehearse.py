@@ -25,7 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--compiler", choices=compiler.NAMES, help="also compile and run each graph with this, and compare the results")
     add("--strict", action="store_true", help="fail on a late compile, an overflow or a graph that --compiler fails")
-    add("--shapes-only", action="store_true", help="only size a recipe or a model, from its config: any size will do")
+    add("--shapes-only", action="store_true", help="only size the job or a model, without weights: any size will do")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="with --shapes-only, size a script as if it had this setting of a recipe; may be repeated",
+    )
     add(
         "--price",
         action="append",
@@ -41,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # the user's lines are shown, whatever the locale
     given = jobs.Job(arguments.job, tuple(arguments.job_arguments))
     jobs.check_order(given.arguments, given.is_script, ["--strict", "--shapes-only", "--unprotected", "--compiler"])
-    jobs.check_order([word.partition("=")[0] for word in given.arguments], given.is_script, ["--price"])
+    jobs.check_order([word.partition("=")[0] for word in given.arguments], given.is_script, ["--price", "--set"])
+    if arguments.set and not (arguments.shapes_only and given.is_script):
+        raise UsageError("--set is for a script under --shapes-only. A recipe takes key=value after its name.")
     prices = estimates.read_prices(arguments.price)
     with Redactor(given).in_refusals():
         return _size(arguments, prices) if arguments.shapes_only else _rehearse(arguments, prices)
@@ -75,26 +84,32 @@ def _rehearse(arguments: argparse.Namespace, prices: estimates.Prices) -> int:
 
 def _size(arguments: argparse.Namespace, prices: estimates.Prices) -> int:
     from neuron_hf.rehearsal import sizing
+    from neuron_hf.rehearsal.sizing import script
 
-    if jobs.Job(arguments.job).is_script:
-        raise UsageError(
-            "--shapes-only takes a recipe or a model's name, not a script, which would load its own weights. "
-            "Name its model, with its settings: Qwen/Qwen3-8B dataset_name=rows.jsonl max_length=4096"
-        )
-    if any(option is not None for option in (arguments.steps, arguments.ranks, arguments.config)):
-        raise UsageError(
-            "--shapes-only takes no --steps or --ranks, and no --config. Use overrides, such as hardware=4-cores."
-        )
+    is_script = jobs.Job(arguments.job).is_script
+    if arguments.steps is not None:
+        raise UsageError("--shapes-only takes no --steps.")
+    if not is_script and (arguments.ranks is not None or arguments.config):
+        raise UsageError("--ranks and --config are for scripts. Use overrides, such as hardware=4-cores.")
+    if arguments.ranks is not None and arguments.ranks < 1:
+        raise UsageError(f"--ranks must be at least 1, not {arguments.ranks}.")
     if arguments.compiler:
         raise UsageError("--shapes-only computes no values, so --compiler has none to compare. Leave one out.")
     folder = arguments.report or rehearsal.DEFAULT_FOLDER
     rehearsal.check_writable(folder)
     instance = [f"hardware.instance={arguments.instance}"] if arguments.instance else []
-    job = jobs.Job(arguments.job, (*arguments.job_arguments, *instance))
-    sized = sizing.size(job.target, job.arguments, reads_data=True, prices=prices)
+    if is_script:
+        job = jobs.parse(arguments.job, arguments.job_arguments)._replace(is_protected=not arguments.unprotected)
+        overrides = [*script.hardware_overrides(arguments.config, arguments.ranks), *arguments.set, *instance]
+        sized, place = script.size(job, overrides, prices)
+        advice = next_command.after_sizing_a_script(job, sized, place, arguments)
+    else:
+        job = jobs.Job(arguments.job, (*arguments.job_arguments, *instance))
+        sized = sizing.size(job.target, job.arguments, reads_data=True, prices=prices)
+        advice = next_command.after_sizing(job, sized, arguments.price)
     print(wording.printable(str(sized)), flush=True)
     rehearsal.clear(folder)
     rehearsal.write_json(folder, sized.as_json())
     print(wording.printable(f"See {folder / rehearsal.JSON}, in place of any earlier report."), file=sys.stderr)
-    print(wording.printable(next_command.after_sizing(job, sized, arguments.price)))
+    print(wording.printable(advice))
     return int(arguments.strict and not sized.fits)

@@ -14,7 +14,7 @@ from neuron_hf.errors import UsageError
 from neuron_hf.recipes import arguments, catalog, safe_yaml, spelling
 from neuron_hf.rehearsal import estimates
 from neuron_hf.rehearsal.sizing import process
-from neuron_hf.rehearsal.sizing.results import Sizing, Suggestion
+from neuron_hf.rehearsal.sizing.results import Reading, Sizing, Suggestion
 
 __all__ = ["Sizing", "Suggestion", "size"]
 
@@ -22,13 +22,17 @@ PROMPT_KEY = "sizing.prompt_tokens"
 DATA_KEY = "sizing.read_data"
 MOST_TOKENS = 2**20
 MOST_ROWS = 4096
-_NO_DATA = "none"
+NO_DATA = "none"
 _LENGTHS = ("max_length", "max_completion_length")
 _COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 
 
 def size(
-    word: str, overrides: Sequence[str] = (), reads_data: bool = False, prices: estimates.Prices | None = None
+    word: str,
+    overrides: Sequence[str] = (),
+    reads_data: bool = False,
+    prices: estimates.Prices | None = None,
+    known: Reading | None = None,
 ) -> Sizing:
     """`word` is a recipe, or a model's name or folder. `overrides` are a recipe's, as `key=value`."""
     prompt_tokens, may_read, overrides = _own_overrides(overrides)
@@ -36,8 +40,9 @@ def size(
         source = word if catalog.is_recipe(word) else _recipe_for_model(word, Path(scratch))
         recipe = catalog.resolve(source, overrides)
         _check_sizes(recipe)
-        reads_data = reads_data and may_read and recipe.arguments.get("dataset_name") != _NO_DATA
-        return process.call("size", recipe, source, overrides, prompt_tokens, reads_data, prices)
+        if not (known or (reads_data and may_read and recipe.arguments.get("dataset_name") != NO_DATA)):
+            known = Reading()
+        return process.call("size", recipe, source, overrides, prompt_tokens, known, prices)
 
 
 def _own_overrides(overrides: Sequence[str]) -> tuple[int | None, bool, list[str]]:
@@ -58,10 +63,7 @@ def _own_overrides(overrides: Sequence[str]) -> tuple[int | None, bool, list[str
 def _recipe_for_model(word: str, folder: Path) -> str:
     path = Path(os.path.expanduser(word))
     if path.suffix == ".py":
-        raise UsageError(
-            f"{word} is a script, which would load its own weights. Name its model in its place, with its settings "
-            "as key=value: Qwen/Qwen3-8B max_length=4096 hardware=64-cores-fsdp"
-        )
+        raise UsageError(f"{word} is a script. Size it with `neuron-hf rehearse --shapes-only {word}`")
     if path.is_file():
         if path.name != "config.json":
             raise UsageError(f"{word} is neither a recipe (.yaml) nor a model's config.json")
@@ -70,7 +72,7 @@ def _recipe_for_model(word: str, folder: Path) -> str:
         raise spelling.unknown("command line", "recipe", word, catalog.names())
     model = str(path.resolve()) if path.is_dir() else word
     recipe = folder / f"{Path(model).name or 'model'}.yaml"
-    keys = {"task": "sft", "model_name_or_path": model, "dataset_name": _NO_DATA}
+    keys = {"task": "sft", "model_name_or_path": model, "dataset_name": NO_DATA}
     recipe.write_text(json.dumps(keys, ensure_ascii=False), encoding="utf-8")
     return str(recipe)
 

@@ -41,8 +41,13 @@ def call(function: str, recipe: catalog.Recipe, *arguments: object) -> Any:
 
 
 def _variables(recipe: catalog.Recipe, scratch: str) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCH_VARIABLES)}
+    own = changes(recipe.hardware.instance) | {"TMPDIR": scratch}
+    return {name: value for name, value in (os.environ | recipe.env | own).items() if value is not None}
+
+
+def changes(instance: str) -> dict[str, str | None]:
+    """To this process's variables."""
+    unset = [name for name in os.environ if name.startswith(_LAUNCH_VARIABLES)]
     # Generation gives its cache a share of the core.
-    own = backend.emulation_variables(hardware.instance(recipe.hardware.instance).gib_a_core)
-    own |= {"NEURON_HF_STRICT": None, "NEURON_HF_PROFILE_STEPS": None, "NEURON_HF_HEAD": "torch", "TMPDIR": scratch}
-    return {name: value for name, value in (inherited | recipe.env | own).items() if value is not None}
+    own = backend.emulation_variables(hardware.instance(instance).gib_a_core) | {"NEURON_HF_HEAD": "torch"}
+    return dict.fromkeys([*unset, "NEURON_HF_STRICT", "NEURON_HF_PROFILE_STEPS"]) | own

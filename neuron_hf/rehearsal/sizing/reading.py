@@ -4,26 +4,22 @@ import dataclasses
 import itertools
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
 import transformers
 import trl
 
+from neuron_hf import files
 from neuron_hf.errors import UsageError
 from neuron_hf.recipes import catalog, data, rows
 from neuron_hf.recipes.catalog import Recipe
+from neuron_hf.recipes.declared import CUTTING
 from neuron_hf.rehearsal import survey
-from neuron_hf.rehearsal.schema import Survey
+from neuron_hf.rehearsal.sizing.results import Reading
 
 _DEFAULT_LENGTH = 1024  # TRL's, in every trainer that has `max_length`
 _FIRST_ROWS = 512
-
-
-class Reading(NamedTuple):
-    rows: int | None = None
-    survey: Survey | None = None
-    doubts: tuple[str, ...] = ()
 
 
 def is_local(recipe: Recipe) -> bool:
@@ -53,8 +49,7 @@ def read(recipe: Recipe) -> Reading:
             fix = "Use an instruction-tuned model, or rows of plain text"
             raise UsageError(f"the rows are chats, and the tokenizer of {name} has no chat template. {fix}")
         tokenizer = None
-    is_cut = recipe.trainer in ("sft", "dpo", "kto", "reward")
-    settings = {"max_length": _DEFAULT_LENGTH if is_cut else None} | recipe.arguments
+    settings = {"max_length": _DEFAULT_LENGTH if recipe.trainer in CUTTING else None} | recipe.arguments
     return Reading(total, survey.of(found, total, recipe.trainer, settings, tokenizer))
 
 
@@ -80,7 +75,7 @@ def _sample(recipe: Recipe) -> tuple[list[survey.Row], int | None]:
 def _tokenizer(recipe: Recipe) -> Any:
     """None for a gated model, and for a folder that holds only a config."""
     name = recipe.arguments["model_name_or_path"]
-    if os.path.isdir(name) and not os.path.exists(os.path.join(name, "tokenizer_config.json")):
+    if files.lacks_a_tokenizer(name):
         return None
     try:
         return transformers.AutoTokenizer.from_pretrained(name, revision=recipe.arguments.get("model_revision"))

@@ -5,6 +5,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tabulate import tabulate
 
@@ -25,6 +26,14 @@ ACTIVATIONS = "activations"
 HEAD = "LM head"
 CACHE = "KV cache"
 GENERATION = "generation's weights and scratch"
+
+
+class Reading(NamedTuple):
+    """Of a job's data."""
+
+    rows: int | None = None
+    survey: Survey | None = None
+    doubts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

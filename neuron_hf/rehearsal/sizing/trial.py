@@ -29,6 +29,7 @@ from neuron_hf.patching import replace, wrap
 from neuron_hf.recipes import runner
 from neuron_hf.recipes.catalog import Recipe
 from neuron_hf.recipes.declared import REWARDED
+from neuron_hf.recipes.layout import Hardware, accelerate_config
 from neuron_hf.rehearsal.sizing import meter, synthetic
 from neuron_hf.rehearsal.sizing.results import CACHE, Trial
 from neuron_hf.rehearsal.sizing.timing import Load
@@ -62,14 +63,14 @@ class Built(NamedTuple):
     notes: list[str]
 
 
-def join(recipe: Recipe, folder: Path) -> Memory:
+def join(hardware: Hardware, folder: Path) -> Memory:
     """Makes this process the job's first rank."""
     memory = Memory(meter.part_of_caller)
     meta_tensors.install(memory)
     os.environ[keeping.SETTING] = "1"  # what a job needs is sized, not what it would keep in memory that is spare
-    if recipe.hardware.cores > 1:
-        os.environ.update(_launch_variables(recipe, folder))
-        fake_group.join(recipe.hardware.cores, recipe.hardware.cores_per_node)
+    if hardware.cores > 1:
+        os.environ.update(_launch_variables(hardware, folder))
+        fake_group.join(hardware.cores, hardware.cores_per_node)
     _skip_loading(ExitStack())
     # The made-up rows are all alike, and would be computed once.
     wrap(layout, "grow_trees", lambda original, spans, _, limits: original(spans, None, limits), ExitStack())
@@ -108,7 +109,7 @@ def build(recipe: Recipe, folder: Path, prompt_tokens: int) -> Built:
 
 
 def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
-    memory = join(recipe, folder)
+    memory = join(recipe.hardware, folder)
     if recipe.trainer in GENERATING:
         _shorten_generation(memory, ExitStack())
     trainer, config, settings, notes = build(recipe, folder, prompt_tokens)
@@ -191,9 +192,9 @@ def _confined(recipe: Recipe, model: str, folder: Path) -> Recipe:
     return dataclasses.replace(recipe, arguments=arguments)
 
 
-def _launch_variables(recipe: Recipe, folder: Path) -> dict[str, str]:
+def _launch_variables(hardware: Hardware, folder: Path) -> dict[str, str]:
     """Those that `accelerate launch` would give a rank."""
-    (path := folder / "accelerate.yaml").write_text(yaml.safe_dump(recipe.accelerate_config))
+    (path := folder / "accelerate.yaml").write_text(yaml.safe_dump(accelerate_config(hardware)))
     args, *_ = launch._validate_launch_command(
         launch.launch_command_parser().parse_args([f"--config_file={path}", "-"])
     )

@@ -21,25 +21,26 @@ from neuron_hf.recipes import catalog
 from neuron_hf.recipes.catalog import Recipe
 from neuron_hf.rehearsal import estimates, progress
 from neuron_hf.rehearsal.sizing import advice, timing
-from neuron_hf.rehearsal.sizing.results import GIB, Sizing, Trial
+from neuron_hf.rehearsal.sizing.results import GIB, Reading, Sizing, Trial
 
 T = TypeVar("T")
+_UNREAD = Reading()
 
 
 def size(
     word: str,
     overrides: Sequence[str],
     prompt_tokens: int | None,
-    reads_data: bool = False,
+    known: Reading | None = _UNREAD,
     prices: estimates.Prices | None = None,
 ) -> Sizing:
-    """This process must have the emulator, and must not have used it."""
+    """This process must have the emulator, and must not have used it. If nothing is `known`, it reads the data."""
     from neuron_hf.rehearsal.sizing import reading, synthetic, trial
 
     recipe, numbers = catalog.resolve(word, overrides), itertools.count(1)
     capacity = hardware.instance(recipe.hardware.instance).gib_a_core * GIB
-    progress.mark("reading the data" if reads_data else "loading the trainer")
-    rows, data, doubts = _apart(recipe, reading.read, recipe) if reads_data else reading.Reading()
+    progress.mark("loading the trainer" if known else "reading the data")
+    rows, data, doubts = known or _apart(recipe, reading.read, recipe)
     longest_prompt = prompt_tokens or (data["longest"] if data else synthetic.PROMPT_TOKENS)
 
     def try_with(more: Sequence[str]) -> Trial:
