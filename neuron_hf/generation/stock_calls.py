@@ -60,6 +60,8 @@ def first_call(
     @contextmanager
     def in_the_model() -> Iterator[None]:
         with (
+            torch.no_grad(),
+            torch.autocast(DEVICE, dtype, enabled=dtype is not None),
             mixing.Mixing(mode.plan if mode else _PLAN, set()) as own,
             mixing.inside_a_model(own, Shared(is_stock=True, may_repeat_images=True)),
         ):
@@ -67,11 +69,12 @@ def first_call(
 
     def run(given: Arguments) -> Cached:
         name, cache = next((x for x in CACHE_NAMES if x in given), CACHE_NAMES[0]), DynamicCache()  # with no windows
-        with torch.no_grad(), torch.autocast(DEVICE, dtype, enabled=dtype is not None), in_the_model():
+        with in_the_model():
             model.base_model.get_submodule(decoder)(**given | {name: cache, "use_cache": True})
             return [(layer.keys + 0, layer.values + 0) for layer in cache.layers if layer.is_initialized]
 
     stand_in = part = copies.shallow(model)
+    vars(stand_in).pop("forward", None)  # TRL's head and Accelerate's autocast are bound to the model itself
     for name in (model.base_model_prefix, *decoder.split(".")):
         part._modules[name] = copies.shallow(part.get_submodule(name))
         part = part.get_submodule(name)

@@ -36,6 +36,7 @@ class Plan:
     least: list[int] = field(default_factory=list)  # rows that every call takes, as the warm-up's do
     is_open: bool = False  # whether a batch may leave several pieces
     row_lengths: list[int] = field(default_factory=list)  # to which the row layout pads, shortest first
+    text: "Plan | None" = None  # for the blocks of a decoder, where a tower needs longer rows than they do
     kept_in_rows: set[type] = field(default_factory=set)  # kinds of block whose mask has not been one of sequences
 
     def copy(self) -> "Plan":

@@ -49,7 +49,7 @@ def test_a_shrunk_recipe_trains_and_saves(tmp_path, name):
 def train_and_size(task):
     Path("task.yaml").write_text(f"model: qwen3-0.6b\ntask: {task}\n")
     overrides = shrunk.shrink("task.yaml", Path.cwd())
-    sized = worker.size("task.yaml", overrides, 8, reads_data=True)
+    sized = worker.size("task.yaml", overrides, 8, known=None)
     runner.run(catalog.resolve("task.yaml", overrides))
     return sized, shrunk.logged(Path("out"), "grad_norm")
 

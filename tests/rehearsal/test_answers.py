@@ -92,7 +92,7 @@ def size_with(overrides):
     tiny.make_tokenizer().save_pretrained("model")
     Path("rows.jsonl").write_text("".join(f'{{"text": "{" w1" * count}"}}\n' for count in range(1, 201)))
     try:
-        return worker.size("qwen3-0.6b-sft", ["model_name_or_path=model", *overrides], None, True, {"": 10})
+        return worker.size("qwen3-0.6b-sft", ["model_name_or_path=model", *overrides], None, None, {"": 10})
     except UsageError as error:
         return str(error)
 

@@ -238,7 +238,7 @@ def test_the_report_stays_out_of_the_output_folder():
         (["--ranks=2", "smollm2-135m-sft"], "hardware=2-cores"),
         (["--instance=p5.48xlarge", __file__], "trn2.48xlarge"),
         ([f"--report={__file__}/x", __file__], "cannot write"),
-        (["--shapes-only", __file__], "not a script"),
+        (["--set=max_length=9", __file__], "under --shapes-only"),
         (["llama-3.1-405b-sft"], "With --shapes-only"),
         (["llama-3.1-405b-sft", "hardware=1-core"], "this machine has"),
     ],

@@ -59,7 +59,7 @@ def check(ours, stock, output):
     assert all(error <= parity.FP32_LIMITS[name] for name, error in errors.items()), errors
     assert ours.late_compiles == 0, output
     assert "EncoderLayer runs on packed tokens" in output and "LlamaDecoderLayer runs on packed tokens" in output
-    assert "stock `generate`" not in output and "rejected" not in output, output
+    assert "op by op" not in output, output
 
 
 def test_a_tiny_model_with_repeated_images_matches_stock():

@@ -100,8 +100,8 @@ def _size(arguments: argparse.Namespace, prices: estimates.Prices) -> int:
     instance = [f"hardware.instance={arguments.instance}"] if arguments.instance else []
     if is_script:
         job = jobs.parse(arguments.job, arguments.job_arguments)._replace(is_protected=not arguments.unprotected)
-        overrides = [*script.hardware_overrides(arguments.config, arguments.ranks), *arguments.set, *instance]
-        sized, place = script.size(job, overrides, prices)
+        stated = script.hardware_of(arguments.config, arguments.ranks)
+        sized, place = script.size(job, stated, [*arguments.set, *instance], prices)
         advice = next_command.after_sizing_a_script(job, sized, place, arguments)
     else:
         job = jobs.Job(arguments.job, (*arguments.job_arguments, *instance))

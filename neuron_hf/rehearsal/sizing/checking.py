@@ -16,7 +16,7 @@ def run(recipe: Recipe, folder: Path, sees_files: bool) -> list[str]:
     """Returns warnings, and what could not be checked. Without `sees_files`, a file may be only in the pods."""
     doubts: list[str] = []
     progress.mark("checking the options and the data")
-    trial.join(recipe.hardware, folder)
+    trial.join(recipe, folder)
     parsed = runner.parse(recipe)
     for name in getattr(parsed.script, "reward_funcs", None) or []:
         with _doubting(doubts, "a reward function", refuses=sees_files or "." not in name):

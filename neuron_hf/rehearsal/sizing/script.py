@@ -21,7 +21,8 @@ _DOUBT = (
 )
 
 
-def hardware_overrides(config_file: Path | None, ranks: int | None) -> list[str]:
+def hardware_of(config_file: Path | None, ranks: int | None) -> dict[str, object]:
+    """As a recipe states it."""
     config = layout.read(config_file) if config_file else {}
     nodes = 1 if ranks else config.get("num_machines", 1)
     cores = (ranks or config.get("num_processes", 1)) // nodes
@@ -29,14 +30,15 @@ def hardware_overrides(config_file: Path | None, ranks: int | None) -> list[str]
     is_sharded = config.get("distributed_type") == "FSDP" and not config.get("parallelism_config")
     is_small = nodes == 1 and cores <= hardware.instance(rehearsal.DEFAULT_INSTANCE).cores
     keys = {"instance": rehearsal.DEFAULT_INSTANCE if is_small else "trn2.48xlarge", "nodes": nodes}
-    keys |= {"cores_per_node": cores} | sizes | ({"dp_shard": "all"} if is_sharded else {})
-    return [f"hardware.{key}={value}" for key, value in keys.items()]
+    return keys | {"cores_per_node": cores} | sizes | ({"dp_shard": "all"} if is_sharded else {})
 
 
-def size(job: jobs.Job, overrides: Sequence[str], prices: estimates.Prices) -> tuple[Sizing, Hardware]:
+def size(
+    job: jobs.Job, stated: dict[str, object], overrides: Sequence[str], prices: estimates.Prices
+) -> tuple[Sizing, Hardware]:
     with tempfile.TemporaryDirectory(prefix="neuron-hf-") as name:
         scratch, recipe = Path(name), Path(name, f"{Path(job.target).name}.yaml")
-        keys = {"trainer": "sft", "model_name_or_path": "unknown", "dataset_name": sizing.NO_DATA}
+        keys = {"trainer": "sft", "model_name_or_path": "unknown", "dataset_name": sizing.NO_DATA, "hardware": stated}
         recipe.write_text(json.dumps(keys))
         place = catalog.resolve(recipe, [word for word in overrides if word.startswith("hardware")]).hardware
         found = _settings(job, place, scratch)

@@ -8,12 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from neuron_hf import imports
+from neuron_hf.backend.emulator.shapes_only import fake_group, meta_tensors
+from neuron_hf.backend.emulator.shapes_only.allocator import Memory
 from neuron_hf.errors import UsageError
 from neuron_hf.patching import wrap
 from neuron_hf.recipes import declared
-from neuron_hf.recipes.layout import Hardware
 from neuron_hf.rehearsal.given_data import GivenData
 from neuron_hf.rehearsal.jobs.driver import Driver
+from neuron_hf.rehearsal.sizing import loading
 
 # Those that bear on memory or time.
 _SETTINGS = """
@@ -38,14 +40,14 @@ class Translation(Driver):
         super().__init__(options)
         self._given = GivenData(declared.TRAINERS)
         self._found: dict[str, object] = {"refusal": f"The script calls no `Trainer.train`. {_OTHERWISE}"}
-        imports.when_imported("transformers", self._without_weights)
+        meta_tensors.install(Memory(str))
+        if (ranks := options["ranks"]) > 1:  # TRL checks a batch against them
+            fake_group.join(ranks, 1)
+        imports.when_imported("transformers.modeling_utils", self._without_weights)
 
-    def _without_weights(self, transformers: ModuleType) -> None:
-        from neuron_hf.rehearsal.sizing import trial
-
-        ranks = self.options["ranks"]  # TRL checks a batch against them
-        trial.join(Hardware("", ranks, 1, dp_replicate=ranks, dp_shard=1, tp=1), Path(tempfile.mkdtemp()))
-        wrap(transformers.PreTrainedModel, "from_pretrained", _from_config, ExitStack())
+    def _without_weights(self, module: ModuleType) -> None:
+        loading.skip(module.PreTrainedModel)
+        wrap(module.PreTrainedModel, "from_pretrained", _from_config, ExitStack())
 
     def before_training(self, trainer: Any) -> None:
         rows = len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None

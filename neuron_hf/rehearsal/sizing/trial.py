@@ -16,7 +16,6 @@ import yaml
 from accelerate.commands import launch
 
 from neuron_hf import backend
-from neuron_hf.backend import DEVICE
 from neuron_hf.backend.emulator.shapes_only import fake_group, meta_tensors
 from neuron_hf.backend.emulator.shapes_only.allocator import Memory
 from neuron_hf.errors import UsageError
@@ -25,12 +24,11 @@ from neuron_hf.generation.runner import Runner
 from neuron_hf.model import quantized
 from neuron_hf.model.architecture import packs
 from neuron_hf.model.structure import of_first_layer
-from neuron_hf.patching import replace, wrap
+from neuron_hf.patching import wrap
 from neuron_hf.recipes import runner
 from neuron_hf.recipes.catalog import Recipe
 from neuron_hf.recipes.declared import REWARDED
-from neuron_hf.recipes.layout import Hardware, accelerate_config
-from neuron_hf.rehearsal.sizing import meter, synthetic
+from neuron_hf.rehearsal.sizing import loading, meter, synthetic
 from neuron_hf.rehearsal.sizing.results import CACHE, Trial
 from neuron_hf.rehearsal.sizing.timing import Load
 from neuron_hf.shapes import cost_model
@@ -63,15 +61,15 @@ class Built(NamedTuple):
     notes: list[str]
 
 
-def join(hardware: Hardware, folder: Path) -> Memory:
+def join(recipe: Recipe, folder: Path) -> Memory:
     """Makes this process the job's first rank."""
     memory = Memory(meter.part_of_caller)
     meta_tensors.install(memory)
     os.environ[keeping.SETTING] = "1"  # what a job needs is sized, not what it would keep in memory that is spare
-    if hardware.cores > 1:
-        os.environ.update(_launch_variables(hardware, folder))
-        fake_group.join(hardware.cores, hardware.cores_per_node)
-    _skip_loading(ExitStack())
+    if recipe.hardware.cores > 1:
+        os.environ.update(_launch_variables(recipe, folder))
+        fake_group.join(recipe.hardware.cores, recipe.hardware.cores_per_node)
+    loading.skip(transformers.PreTrainedModel)
     # The made-up rows are all alike, and would be computed once.
     wrap(layout, "grow_trees", lambda original, spans, _, limits: original(spans, None, limits), ExitStack())
     return memory
@@ -109,7 +107,7 @@ def build(recipe: Recipe, folder: Path, prompt_tokens: int) -> Built:
 
 
 def run(recipe: Recipe, folder: Path, prompt_tokens: int) -> Trial:
-    memory = join(recipe.hardware, folder)
+    memory = join(recipe, folder)
     if recipe.trainer in GENERATING:
         _shorten_generation(memory, ExitStack())
     trainer, config, settings, notes = build(recipe, folder, prompt_tokens)
@@ -192,48 +190,14 @@ def _confined(recipe: Recipe, model: str, folder: Path) -> Recipe:
     return dataclasses.replace(recipe, arguments=arguments)
 
 
-def _launch_variables(hardware: Hardware, folder: Path) -> dict[str, str]:
+def _launch_variables(recipe: Recipe, folder: Path) -> dict[str, str]:
     """Those that `accelerate launch` would give a rank."""
-    (path := folder / "accelerate.yaml").write_text(yaml.safe_dump(accelerate_config(hardware)))
+    (path := folder / "accelerate.yaml").write_text(yaml.safe_dump(recipe.accelerate_config))
     args, *_ = launch._validate_launch_command(
         launch.launch_command_parser().parse_args([f"--config_file={path}", "-"])
     )
     args.num_machines, args.machine_rank = 2, 1  # the first machine would check that its port is free
     return launch.prepare_multi_gpu_env(args)
-
-
-def _skip_loading(patches: ExitStack) -> None:
-    def on_the_device(
-        original: Callable[..., None], model: torch.nn.Module, keys: set[str], _: object, *args: object
-    ) -> None:
-        keys = {*keys, *model.state_dict()}  # a weight that sharding has tied already does not count as missing
-        device = torch.device(DEVICE, 0)
-        layers = {f"{name}.weight": part for name, part in model.named_modules() if hasattr(part, "quant_storage")}
-        original(model, keys - layers.keys(), {"": device}, *args)
-        for layer in layers.values():
-            _quantize_shapes(layer, model.dtype, device)
-
-    wrap(transformers.PreTrainedModel, "_move_missing_keys_from_meta_to_device", on_the_device, patches)
-    replace(transformers.PreTrainedModel, "_initialize_missing_keys", lambda *_: None, patches)
-
-
-def _quantize_shapes(layer: Any, dtype: Any, device: torch.device) -> None:
-    """bitsandbytes lays out a meta tensor as it would a real one."""
-    from bitsandbytes import functional
-
-    weight = layer.weight
-    options = {
-        name: getattr(weight, name) for name in ("blocksize", "compress_statistics", "quant_type", "quant_storage")
-    }
-    matrix = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
-    codes, state = functional.quantize_4bit(matrix, **options)
-    for owner in filter(None, (state, state.state2)):
-        tensors = {name: x for name, x in vars(owner).items() if isinstance(x, torch.Tensor)}
-        vars(owner).update({name: torch.empty_like(x, device=device) for name, x in tensors.items()})
-    layer.weight = type(weight)(
-        torch.empty_like(codes, device=device), quant_state=state, bnb_quantized=True, **options
-    )
-    layer.quant_state = state
 
 
 def _repeat_rows(trainer: transformers.Trainer, replicas: int) -> None:

@@ -83,7 +83,8 @@ def lay_out(
     plan.rows(sequences.longest)
     if not pattern.is_causal and flash.length_for(plan.shapes[-1].length) != plan.shapes[-1].length:
         return None
-    plans = _plans(plan, pattern)
+    is_text = pattern.is_causal and plan.text and plan.text.shapes[-1].length >= sequences.longest
+    plans = _plans(plan.text if plan.text and is_text else plan, pattern)
     own = next(each for each in plans if each.shapes[0].length >= sequences.longest)
 
     shares = shared.may_repeat_images and shared.is_stock and not pattern.is_causal and not inspection.drops_out(block)

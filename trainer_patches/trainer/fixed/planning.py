@@ -57,7 +57,11 @@ def for_run(trainer: Trainer) -> tuple[Phase, Phase, Plan]:
     own = training, evaluation, open_plan(trainer, datasets, size, batches)
     first, second, third = zip(*(host_group.gather_objects(own) if host_group.is_distributed() else [own]), strict=True)
     training, evaluation = (max(each, key=lambda phase: _most_tokens(phase.batches)) for each in (first, second))
-    return training, evaluation, max(third, key=lambda plan: (plan.row_lengths[-1:], _most_tokens(plan)))
+    return (
+        training,
+        evaluation,
+        max(third, key=lambda plan: (plan.row_lengths[-1:], _most_tokens(plan), _most_tokens(plan.text))),
+    )
 
 
 def _most_tokens(plan: Plan | None) -> int:
@@ -98,7 +102,7 @@ def open_plan(trainer: Trainer, datasets: list[Dataset], size: int, batches: int
     sides = [getattr(tower, name, None) for name in ("image_size", "patch_size")]
     if tokens and not patches and all(isinstance(side, int) for side in sides):  # its images are of one size
         patches = (sides[0] // sides[1]) ** 2  # type: ignore[operator]
-    found = np.maximum(found + tokens, patches)
+    found = found + tokens
     if frames := getattr(text_models(trainer.model)[0].config, "max_source_positions", None):  # of a speech encoder
         found = np.full_like(found, frames)
     found += max(
@@ -106,13 +110,19 @@ def open_plan(trainer: Trainer, datasets: list[Dataset], size: int, batches: int
         default=0,
     )
     rows = 1 if _flattens(trainer) else size
-    return make_open_plan(found, rows, Run(_work(trainer), batches, 1 + BACKWARD_PASSES), multiple_of(trainer))
+    run = Run(_work(trainer), batches, 1 + BACKWARD_PASSES)
+    plan = make_open_plan(np.maximum(found, patches), rows, run, multiple_of(trainer))
+    if len(found) and patches > found.max():
+        plan.text = make_open_plan(found, rows, run, multiple_of(trainer))
+    return plan
 
 
 def cover(plan: Plan, needed: Plan) -> None:
     """Models hold on to the run's open plan, so it changes in place. One that covers the new rows stays as it is."""
     if needed.shapes and needed.row_lengths[-1] > max(plan.row_lengths, default=0):
         vars(plan).update(vars(needed))
+    elif plan.text and needed.shapes:
+        cover(plan.text, needed.text or needed)
 
 
 def _flattens(trainer: Trainer) -> bool:
