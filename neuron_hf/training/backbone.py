@@ -186,7 +186,7 @@ def _by_token(router_logits: list[Tensor]) -> Tensor:
     return torch.stack(router_logits, 1)[None]
 
 
-@region("the routers' logits")
+@region("the gathering of the routers' logits")
 def _by_router(router_logits: Tensor, peers: Peers | None) -> Tensor:
     return (
         (peers.gathered(router_logits[0]) if peers else router_logits[0])

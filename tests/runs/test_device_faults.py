@@ -58,6 +58,7 @@ CELLS = {
 UNLIKE_STOCK = ("noise", "bf16 weights", "bf16 GRPO")
 FORWARD, BOTH = ["forward"], ["forward", "backward"]
 LISTED_TOKENS = "the LM head's listed tokens"  # only a caller's own arguments reach it
+CACHED_PROMPTS = "the writing of cached prompts"
 # These need several ranks, or a quantized model that is run outside our layers.
 WITHOUT_A_CELL = {"the gathered weights of generation", "the expansion of a quantized weight"}
 REGIONS = {
@@ -72,6 +73,7 @@ REGIONS = {
     "a block of the row layout": ("rows", BOTH),
     "the clipping of gradients": ("SFT", FORWARD),
     "the routers' logits": ("experts", BOTH),
+    "the gathering of the routers' logits": ("experts", BOTH),
     "the prefill of a recurrent layer": ("recurrent GRPO", FORWARD),
     "the noise of generation": ("GRPO", FORWARD),
     "the prefill of decoder layers": ("GRPO", FORWARD),
@@ -138,15 +140,16 @@ def warning_of_a_run_that_matches(name, fault=None, **variables):
     assert all(error <= parity.FP32_LIMITS[kind] for kind, error in errors.items()), errors
     if "GRPO" in name:
         assert sampled and sampled == without_a_fault(name, True)[1]
-    assert ours.late_compiles == 0
-    (warning,) = [line for line in output.splitlines() if "[neuron-hf] warning" in line]
+    # Run op by op, a block copies a gradient at the first batch that takes two pieces.
+    assert ours.late_compiles <= (name == "rows")
+    (warning,) = [x for x in output.splitlines() if "[neuron-hf] warning" in x and "late compile" not in x]
     return warning
 
 
 def test_no_region_is_overlooked():
     sources = [path for folder in ("neuron_hf", "trainer_patches") for path in (processes.ROOT / folder).rglob("*.py")]
     names = {name for path in sources for name in re.findall(r'\bregion\("(.+?)"\)', path.read_text())}
-    assert names == {*REGIONS, LISTED_TOKENS, *WITHOUT_A_CELL}
+    assert names == {*REGIONS, LISTED_TOKENS, CACHED_PROMPTS, *WITHOUT_A_CELL}
 
 
 @pytest.mark.parametrize(
@@ -180,6 +183,19 @@ def test_a_graph_of_listed_tokens_that_does_not_compile(direction):
     (ours, exact), output = processes.call(processes.NEURON, scores_of_listed_tokens, direction)
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-4)
     assert output.count("[neuron-hf] warning") == output.count(f"the compiler rejected {LISTED_TOKENS}") == 1
+
+
+def texts_after_an_image():
+    from tests.generation import test_vision
+
+    Region._run, given = planting(CACHED_PROMPTS, "forward"), test_vision.inputs([3, (0, 4, 8), 2])
+    return [model.generate(**given, **test_vision.OPTIONS).tolist() for model in test_vision.make_pair("qwen3_vl")]
+
+
+@pytest.mark.full
+def test_a_graph_of_cached_prompts_that_does_not_compile():
+    (stock, ours), output = processes.call(processes.NEURON, texts_after_an_image)
+    assert ours == stock and output.count(f"the compiler rejected {CACHED_PROMPTS}") == 1
 
 
 @pytest.mark.parametrize("direction", [pytest.param("forward", marks=pytest.mark.full), "backward"])
