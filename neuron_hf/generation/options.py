@@ -10,7 +10,7 @@ from transformers.generation import BaseStreamer, GenerationMode
 
 from neuron_hf.generation import embeddings
 from neuron_hf.generation.sampler import Sampling
-from neuron_hf.model import per_row
+from neuron_hf.model import per_row, shards
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.inspection import Unsupported
 
@@ -115,6 +115,8 @@ def read_options(
         call = embeddings.FirstCall({"inputs_embeds": given.repeat_interleave(copies, dim=0)})
         embedded = embeddings.read(call, mask, architecture, has_ids)
     adapters: Sequence[str | None] = [*per_row.adapter_names(model)] or [None] * len(mask)
+    if any(adapters) and shards.is_sharded(model):
+        raise Unsupported("ranks with other `adapter_names` would run other rounds")
     if len(adapters) != len(mask):
         raise Unsupported("`adapter_names` does not have one name for each row")
     return Options(

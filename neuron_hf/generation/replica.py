@@ -8,7 +8,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from neuron_hf.backend.regions import region
-from neuron_hf.model import copies, experts, inspection, origins, per_row, quantized
+from neuron_hf.model import copies, experts, inspection, origins, per_row, quantized, remote_code
 from neuron_hf.model.architecture import Architecture
 from neuron_hf.model.inspection import Unsupported
 from neuron_hf.training.layers import Call
@@ -56,8 +56,9 @@ def check_replicable(model: PreTrainedModel) -> None:
     """Beyond the model's inspection: the engine calls none of the steps of stock `generate` that drive the model."""
     if not prepares_its_own_inputs(model):
         raise Unsupported("the model's inputs are prepared by a wrapper, as in prompt tuning")
-    steps = ((name, getattr(model, name)) for name in vars(GenerationMixin) if name[:2] != "__" and name != "generate")
-    if step := origins.first_foreign(steps):
+    steps = [(name, getattr(model, name)) for name in vars(GenerationMixin) if name[:2] != "__" and name != "generate"]
+    remote = (name for name, step in steps if origins.declared_home(step).startswith(remote_code.PACKAGE))
+    if step := origins.first_foreign(steps) or next(remote, None):
         raise Unsupported(f"{type(model).__name__} has its own `{step}`")
     if inspection.neftune_alpha(model.get_input_embeddings()):
         raise Unsupported("NEFTune's noise depends on how many tokens a call has")

@@ -23,6 +23,9 @@ _UNSEEN = {"setattr", "vars", "register_buffer", "register_hook"}
 _BOUNDS = {"min", "max"}  # as built-in functions, a threshold by another name
 _OF_GRADIENTS = {"detach", "data", "no_grad"}  # they change no value, and our head does not run the model's own code
 _MUTATORS = {"append", "extend", "insert", "add", "update", "setdefault", "pop"}
+_SIZES = {"shape", "size", "numel", "len"}
+_SHAPING = {"view", "reshape", "expand", "repeat", "unflatten", "split", "narrow", "pad", "arange", "ValueError"}
+_SHAPING |= {prefix + name for prefix in ("", "new_") for name in ("zeros", "ones", "empty")}
 _FEW = 8  # the checks run more tokens than this
 
 _obstacles: dict[tuple[str, object], str | None] = {}
@@ -48,6 +51,7 @@ def _doubtful_lines(tree: ast.Module, namespace: dict[str, object]) -> Iterator[
         x for x in ast.walk(tree) if isinstance(x, ast.ImportFrom) and not x.level and _is_library(x.module or "")
     ]
     imported = {alias.asname or alias.name for node in imports for alias in node.names}
+    imported |= {x.name for x in tree.body if isinstance(x, ast.FunctionDef)}  # read here, whatever wraps them
     parts = [x for x in tree.body if isinstance(x, ast.ClassDef) and _is_a_part(namespace.get(x.name))]
     in_parts = {node for part in parts for node in part.body}
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
@@ -55,6 +59,8 @@ def _doubtful_lines(tree: ast.Module, namespace: dict[str, object]) -> Iterator[
         unseen = _UNSEEN if function in in_parts else _UNSEEN | _OF_GRADIENTS
         own = imported | {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
         own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        if function.name not in _SETTING_UP:
+            yield from _uses_of_sizes(nodes)
         for node in nodes:
             name = node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
             is_global = isinstance(node, ast.Name) and name not in own
@@ -65,6 +71,39 @@ def _doubtful_lines(tree: ast.Module, namespace: dict[str, object]) -> Iterator[
                 is_doubtful |= name in _REACHING_OUT or (is_unseen and function.name not in _SETTING_UP)
             if is_doubtful or (function.name not in _SETTING_UP and (_keeps_state(node) or _is_threshold(node))):
                 yield node.lineno  # type: ignore[attr-defined]
+
+
+def _uses_of_sizes(nodes: list[ast.AST]) -> Iterator[int]:
+    """A packed row has another length than the batch, so a size may shape a tensor, and do nothing else."""
+    names: set[str] = set()
+
+    def is_size(node: object) -> bool:
+        match node:
+            case ast.Attribute(attr="shape", value=tensor):
+                return not isinstance(tensor, ast.Attribute)  # which is a weight
+            case ast.Call(func=ast.Attribute(attr="max" | "amax", value=ast.Name(id=name))):
+                return "position" in name
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+                return name in _SIZES
+            case ast.Name(id=name, ctx=ast.Load()):
+                return name in names
+            case ast.BinOp() | ast.UnaryOp() | ast.Tuple() | ast.List() | ast.Starred() | ast.IfExp() | ast.keyword():
+                return any(map(is_size, ast.iter_child_nodes(node)))
+        return isinstance(node, ast.Subscript) and is_size(node.value)
+
+    for node in [x for x in nodes if isinstance(x, ast.Assign)] * 2:  # twice, for a loop
+        if is_size(node.value):
+            names |= {x.id for target in node.targets for x in ast.walk(target) if isinstance(x, ast.Name)}
+    for parent in nodes:
+        for size in filter(is_size, ast.iter_child_nodes(parent)) if not is_size(parent) else ():
+            match parent:
+                case ast.Assign() | ast.Slice() | ast.Subscript() | ast.FormattedValue():
+                    continue
+                case ast.Compare() if not isinstance(size, ast.BinOp):  # with what, is judged apart
+                    continue
+                case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if name in _SHAPING:
+                    continue
+            yield size.lineno  # type: ignore[attr-defined]
 
 
 def _is_library(module_name: str) -> bool:

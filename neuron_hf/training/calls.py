@@ -149,7 +149,7 @@ class Calls:
 
     def _keep_to_rows(self, arguments: Arguments) -> None:
         """A batch of text alone among those with images would otherwise compile the packed layout too."""
-        if arguments.get("pixel_values") is not None:
+        if _pixels(arguments):
             self._has_shown_images = shards.split_size(self.model) == 1
         elif self._has_shown_images:
             self.scorer.decline()
@@ -191,7 +191,7 @@ class Calls:
         shared = Shared(is_stock, is_never_masked and not getattr(config, "sliding_window", None))
         if ready is None and is_stock:
             shared.real = self._read_positions(arguments)
-            shared.may_repeat_images = _may_repeat(arguments.get("pixel_values"))
+            shared.may_repeat_images = any(map(_may_repeat, _pixels(arguments)))
         run = partial(self._passed, forward, ready, *args, **kwargs)
         with mixing.inside_a_model(mode, shared), ExitStack() as stack:
             if ready is None:
@@ -253,9 +253,15 @@ def _by_name(module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> 
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-def _may_repeat(pixels: object) -> bool:
-    if not (isinstance(pixels, Tensor) and pixels.is_cpu and pixels.ndim > 3):
-        return isinstance(pixels, Tensor)  # patches, of which only the tower knows the images
+def _pixels(arguments: Arguments) -> list[Tensor]:
+    return [x for name, x in arguments.items() if name.startswith("pixel_values") and isinstance(x, Tensor)]
+
+
+def _may_repeat(pixels: Tensor) -> bool:
+    if pixels.requires_grad:  # then each copy has a gradient of its own
+        return False
+    if pixels.ndim <= 3:  # patches, of which only the tower knows the images
+        return True
     images = pixels.detach().flatten(end_dim=-4).float()
     return len({hash(image.numpy().tobytes()) for image in images}) < len(images)
 

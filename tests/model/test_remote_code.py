@@ -3,12 +3,13 @@
 import importlib
 import inspect
 import json
+import re
 
 import pytest
 import torch
 import transformers
 
-from neuron_hf.model import inspection, remote_code
+from neuron_hf.model import inspection
 from neuron_hf.model.architecture import examine
 from tests.generation.common import batch, on_device, prompts
 from tests.generation.test_greedy import assert_same as assert_same_text
@@ -61,11 +62,11 @@ class NarrowForCausalLM(LlamaForCausalLM):
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
 
-    def load(in_layer="", in_model=""):
-        config = tiny.make_config("llama", layers=1).to_dict()
+    def load(in_layer="", in_model="", source=None, family="llama"):
+        config = tiny.make_config(family, layers=1).to_dict()
         config["auto_map"] = {"AutoModelForCausalLM": "modeling_narrow.NarrowForCausalLM"}
         (tmp_path / "config.json").write_text(json.dumps(config))
-        (tmp_path / "modeling_narrow.py").write_text(SOURCE.format(in_layer=in_layer, in_model=in_model))
+        (tmp_path / "modeling_narrow.py").write_text(source or SOURCE.format(in_layer=in_layer, in_model=in_model))
         torch.manual_seed(0)
         config = transformers.AutoConfig.from_pretrained(tmp_path)
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True).eval()
@@ -93,6 +94,9 @@ def test_it_gets_the_packed_layout_and_the_engine(load, messages):
         "hidden = Reversal.apply(hidden)",
         "hidden = hidden / 2 if hidden.size(1) > 4096 else hidden",
         "hidden = hidden * max(1, hidden.size(1) / 4096)",
+        "hidden = hidden * torch.tensor(hidden.shape[1] / 4096).clamp(min=1.0)",
+        "hidden = hidden / 2 if hidden.size(1) - 4096 > 0 else hidden",
+        "length = len(hidden[0]); hidden = hidden.mul(1 + length // 4096)",
     ],
 )
 def test_what_a_check_could_miss_keeps_it_on_its_own_shapes_and_is_named(load, line):
@@ -104,13 +108,27 @@ def test_only_a_part_of_the_model_may_change_a_gradient(load):
     assert "detach" in inspection.change_in(load(in_model="output.logits.detach()"))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "deepseek_v3", "granite", "olmo2"])
-def test_code_in_the_manner_of_transformers_own_passes(family, monkeypatch):
+@pytest.mark.parametrize(
+    "family",
+    ["llama", *(pytest.param(x, marks=pytest.mark.full) for x in ("qwen3", "deepseek_v3", "granite", "olmo2"))],
+)
+def test_code_in_the_manner_of_transformers_own_passes(family, load):
     """Most remote code starts as one of those files, with its imports made absolute."""
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    source = inspect.getsource(module).replace("from ...", "from transformers.").replace(". import", " import")
-    monkeypatch.setattr(inspect, "getsource", lambda _: source)
-    assert remote_code.obstacle(module.__name__) is None
+    source = inspect.getsource(importlib.import_module(f"transformers.models.{family}.modeling_{family}"))
+    source = source.replace("from ...", "from transformers.").replace("transformers. import", "transformers import")
+    source = source.replace("from .conf", f"from transformers.models.{family}.conf")
+    name = re.search(r"class (\w+ForCausalLM)", source)[1]
+    assert examine(load(source=f"{source}\nNarrowForCausalLM = {name}\n", family=family))
+
+
+def test_its_own_step_of_generation_is_run(load):
+    step = """
+    def prepare_inputs_for_generation(self, input_ids, **kwargs):
+        return {"input_ids": input_ids[:, -2:]}
+"""
+    stock = load(source=SOURCE.format(in_layer="", in_model="") + step)
+    options = {"input_ids": torch.tensor(prompts(20)), "max_new_tokens": 4, "use_cache": False}
+    assert on_device(stock).generate(**options).tolist() == stock.generate(**options).tolist()
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ trl.SFTTrainer(model, config, train_dataset=Dataset.from_dict({"text": texts}), 
 open("trained", "w")
 """
 GRPO = """
-config = trl.GRPOConfig("out", per_device_train_batch_size=2, num_generations=8, max_completion_length=16, max_steps=7)
+config = trl.GRPOConfig("out", per_device_train_batch_size=2, num_generations=8, max_completion_length=16, max_steps=7,
+    fsdp=True)
 prompts, lora = Dataset.from_dict({"prompt": texts}), peft.LoraConfig()
 trl.GRPOTrainer("model", lambda completions, **_: [], config, train_dataset=prompts, peft_config=lora).train()
 """
@@ -66,7 +67,7 @@ def test_a_script_is_sized_as_the_recipe_with_its_settings(rehearse, tmp_path):
 
 @pytest.mark.full
 def test_a_batch_that_needs_several_ranks_is_read_on_as_many(rehearse):
-    _, report = rehearse(GRPO, "--set=hardware=4-cores-fsdp")
+    _, report = rehearse(GRPO, "--ranks=4")
     assert (report["global_batch"], report["estimates"][0]["steps"], report["data"]["rows"]) == (8, 7, 400)
     assert "FSDP 4" in report["hardware"]
 

@@ -46,6 +46,7 @@ def size(
             (scratch / key).mkdir()
             (scratch / key / "config.json").write_text(config)
             keys[key] = str(scratch / key)
+        keys["hardware"] = stated | found["hardware"]
         recipe.write_text(json.dumps(keys | found["keys"], ensure_ascii=False), encoding="utf-8")
         known = Reading(found["rows"], found["survey"], (_DOUBT,))
         return sizing.size(str(recipe), overrides, prices=prices, known=known), place

@@ -54,6 +54,7 @@ class Translation(Driver):
         survey = self._given.survey(trainer)
         rows = survey["rows"] if survey else rows  # the trainer may have packed or dropped some
         self._found = {"keys": _keys(trainer), "configs": _configs(trainer), "rows": rows, "survey": survey}
+        self._found["hardware"] = _split(trainer.args)
         raise _Read
 
     def result(self, error: BaseException | None) -> object:
@@ -94,6 +95,13 @@ def _keys(trainer: Any) -> dict[str, object]:
     keys["gradient_checkpointing"] |= any(vars(part).get("gradient_checkpointing") is True for part in model.modules())
     dtype = str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
     return keys | {"trainer": kind or "sft", "dtype": dtype} | _adapter(trainer.model) | _four_bits(model)
+
+
+def _split(args: Any) -> dict[str, object]:
+    """What the script's own arguments say of its layout."""
+    if sizes := args.parallelism_config:
+        return {axis: getattr(sizes, f"{axis}_size") for axis in ("dp_shard", "tp", "cp")}
+    return {"dp_shard": "all"} if args.fsdp else {}
 
 
 def _adapter(model: Any) -> dict[str, object]:

@@ -62,6 +62,17 @@ def test_an_image_that_a_batch_repeats_goes_through_the_tower_once():
         assert flops(model, distinct[:192].repeat(4, 1)) < 0.8 * flops(model, distinct)
 
 
+def test_each_copy_of_an_image_gets_its_own_gradient():
+    def gradient(model):
+        pixels = batch["pixel_values"][:48].repeat(2, 1).requires_grad_()
+        return torch.autograd.grad(model(**batch | {"pixel_values": pixels}).loss, pixels)[0]
+
+    batch, stock = make_batch((6, 8), (6, 8)), tiny_vision.make_model()
+    with behind_the_boundary(copy.deepcopy(stock), lengths=(256,)) as model:
+        found = gradient(model)
+    torch.testing.assert_close(found, gradient(stock), atol=1e-6, rtol=1e-3)
+
+
 def test_truncated_image_tokens_get_the_error_that_trl_explains():
     batch = make_batch((4, 6))
     batch["input_ids"][0, 2] = 5
