@@ -38,9 +38,10 @@ def embedding(plan: Plan, ids: Tensor, weight: Tensor, padding_idx: int | None =
             f"The id {wrong[0]} is outside an embedding of {len(weight)} rows. Use the model's own tokenizer, call "
             "`resize_token_embeddings` after adding tokens, and keep `max_length` within the model's positions."
         )
-    rows = ids if ids.ndim == 2 else ids.reshape(-1, 1)
+    are_rows = ids.ndim == 2 and len(ids) <= 8 * ids.size(1)  # a tower looks up a few ids for each of its many patches
+    rows = ids if are_rows else ids.reshape(-1, 1)
     size, padded_length = plan.rows(rows.size(1))
-    arrangement = Arrangement(len(rows), rows.size(1), size, padded_length if ids.ndim == 2 else 1)
+    arrangement = Arrangement(len(rows), rows.size(1), size, padded_length if are_rows else 1)
     slots = arrangement.slots()
     placed = upload(rows.new_zeros(arrangement.pieces * size).index_copy(0, slots, rows.flatten()))
     prepare_sums(weight)

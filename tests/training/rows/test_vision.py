@@ -7,6 +7,10 @@ import pytest
 import torch
 
 from neuron_hf import backend
+from neuron_hf.shapes.plan import Plan
+from neuron_hf.shapes.shape import Shape
+from neuron_hf.training.deferred import states_of
+from neuron_hf.training.rows import operations
 from tests.support import tiny_vision
 from tests.training.rows.test_models import behind_the_boundary, results
 
@@ -60,6 +64,13 @@ def test_an_image_that_a_batch_repeats_goes_through_the_tower_once():
     with behind_the_boundary(tiny_vision.make_model(), lengths=(256,)) as model:
         flops(model, distinct := batch["pixel_values"])
         assert flops(model, distinct[:192].repeat(4, 1)) < 0.8 * flops(model, distinct)
+
+
+def test_a_few_ids_for_each_patch_are_not_padded_as_rows():
+    ids, table = torch.randint(16, (500, 4)), torch.randn(16, 8)
+    found = operations.embedding(Plan([Shape(1024)]), ids, table.to("neuron"))
+    assert len(states_of(found).pieces) == 2
+    assert torch.equal(found, table[ids])
 
 
 def test_each_copy_of_an_image_gets_its_own_gradient():
