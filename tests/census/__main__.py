@@ -18,11 +18,12 @@ def summary(entries):
         trained = [entry for entry in own if entry.outcome != "not built"]
         right = [entry for entry in trained if entry.outcome == "matches"]
         attending = [entry for entry in trained if entry.only_attention]
-        packed = sum(entry.layout.startswith("packed") and entry in right for entry in attending)
+        packed = [sum(x.layout == layout and x in right for x in attending) for layout in ("packed", "packed blocks")]
         steady = sum(not entry.late for entry in right)
         surveyed = f"{len(own)} of {len(model_types(head))}"
-        rows.append([title, surveyed, len(trained), len(right), steady, f"{packed} of {len(attending)}"])
-    header = ["Kind", "Surveyed", "Stock trains", "Match", "Match, none late", "Packed, of those with only attention"]
+        rows.append([title, surveyed, len(trained), len(right), steady, len(attending), *packed])
+    header = ["Kind", "Surveyed", "Stock trains", "Match", "Match, none late", "Only attention"]
+    header += ["Of those, packed", "Of those, packed blocks"]
     return pages.table(header, rows)
 
 
