@@ -76,7 +76,9 @@ _CORE = [
     *_has("accelerate.state:PartialState", "_shared_state", RUN),
     *_has("accelerate.state:AcceleratorState", "_shared_state", RUN),
     *_uses("accelerate.accelerator", "_original_forward", RUN),
-    *_has("peft.tuners.tuners_utils:BaseTunerLayer", "_disable_adapters", RUN),
+    *_has("peft.tuners.tuners_utils:BaseTunerLayer", "_disable_adapters _active_adapter", RUN),
+    *_has("peft.tuners.lora.model", "_adapter_names_pre_forward_hook", COMMANDS),
+    *_has(_MODEL, "_init_weights", COMMANDS),
     *_has("peft.tuners.frod.layer:Linear", "_get_frod_tensors _sparse_activation_mm", COMMANDS),
     *_uses("datasets.arrow_dataset", "_indices", RUN),
 ]
